@@ -1,0 +1,12 @@
+/* Every kernel's record. Each is defined beside its back end. */
+#ifndef MOE_BACKENDS_BACKENDS_H
+#define MOE_BACKENDS_BACKENDS_H
+
+#include "core/kernel.h"
+
+extern const moe_kernel moe_reference_modular;
+
+/* In order of preference, with a back end's kernels together. */
+#define MOE_KERNELS &moe_reference_modular
+
+#endif

@@ -1,0 +1,18 @@
+/* Stands in for runtime.c in a build without CUDA. */
+#include "backends/cuda/runtime.h"
+#include "core/error.h"
+
+static moe_status absent(void) {
+    return MOE_FAIL(MOE_UNSUPPORTED, "this build of moekit has no CUDA support: install the CUDA "
+                                     "toolkit and build again");
+}
+
+moe_status moe_cuda_query(int32_t index, moe_device *device) {
+    (void)index, (void)device;
+    return absent();
+}
+
+moe_status moe_cuda_memory(const moe_memory_ops **ops) {
+    (void)ops;
+    return absent();
+}

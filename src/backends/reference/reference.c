@@ -1,0 +1,217 @@
+/* The layer's arithmetic, in scalar C.
+ *
+ * Weights are dequantized to F32 and products are summed in double. Nothing is rounded to 16 bits
+ * but the output. With 8-bit activations, each matrix's input is rounded to E4M3 first. */
+#include "backends/reference/reference.h"
+#include "backends/backends.h"
+#include "backends/reference/routing.h"
+
+#include <stdio.h>
+
+/* An expert's weights are decoded once for this many of its tokens, SPAN columns at a time. */
+enum { BATCH = 32, SPAN = 256 };
+
+typedef struct scratch {
+    int32_t *ids;
+    float *weights;
+    float *sums;              /* [T, H] */
+    float *input, *gate, *up; /* a batch's rows */
+} scratch;
+
+/* Tokens on their way through one expert. */
+typedef struct batch {
+    int32_t count;
+    int64_t token[BATCH];
+    float weight[BATCH];
+} batch;
+
+static scratch place(const moe_model *model, int64_t tokens, moe_arena *arena) {
+    const size_t slots = (size_t)tokens * (size_t)model->desc.top_k;
+    const size_t hidden = (size_t)model->routed.hidden * sizeof(float);
+    const size_t width = (size_t)moe_max(model->routed.width, model->shared.width) * sizeof(float);
+    scratch s;
+    s.ids = moe_arena_take(arena, slots * sizeof *s.ids);
+    s.weights = moe_arena_take(arena, slots * sizeof *s.weights);
+    s.sums = moe_arena_take(arena, (size_t)tokens * hidden);
+    s.input = moe_arena_take(arena, BATCH * hidden);
+    s.gate = moe_arena_take(arena, BATCH * width);
+    s.up = moe_arena_take(arena, BATCH * width);
+    return s;
+}
+
+static size_t workspace(const moe_model *model, int64_t tokens) {
+    moe_arena arena = {0};
+    place(model, tokens, &arena);
+    return arena.used;
+}
+
+/* A token's product with row `row` of a router matrix. */
+static float logit(const moe_model *model, const moe_call *call, int64_t token, const void *matrix,
+                   int64_t row) {
+    const int64_t width = model->desc.hidden_size;
+    double sum = 0.0;
+    for (int64_t k = 0; k < width; k++)
+        sum += (double)moe_load_float(call->hidden, model->desc.dtype, token * width + k) *
+               moe_load_float(matrix, model->desc.router_dtype, row * width + k);
+    return (float)sum;
+}
+
+static void route_token(const moe_model *model, const moe_call *call, int64_t t, const scratch *s) {
+    const int64_t experts = model->desc.num_experts, k = model->desc.top_k;
+    if (call->entry == MOE_FROM_IDS) {
+        for (int64_t slot = t * k; slot < (t + 1) * k; slot++) {
+            const int64_t id = moe_load_id(call->ids, call->ids_dtype, slot);
+            s->ids[slot] = id >= 0 && id < experts ? (int32_t)id : -1;
+            s->weights[slot] = moe_load_float(call->weights, call->weights_dtype, slot);
+        }
+        return;
+    }
+    float logits[MOE_MAX_EXPERTS];
+    for (int64_t e = 0; e < experts; e++)
+        logits[e] = call->entry == MOE_FROM_LOGITS
+                        ? moe_load_float(call->logits, call->logits_dtype, t * experts + e)
+                        : logit(model, call, t, model->router.weight, e) +
+                              (model->router.bias ? model->router.bias[e] : 0.0f);
+    moe_route_token(&model->routing, logits, s->ids + t * k, s->weights + t * k);
+}
+
+static moe_status route(const moe_model *model, const moe_pass *pass) {
+    const moe_call *call = &pass->call;
+    const scratch s = place(model, call->tokens, &(moe_arena){.base = call->workspace});
+    const size_t slots = (size_t)call->tokens * (size_t)model->desc.top_k;
+#pragma omp parallel for
+    for (int64_t t = 0; t < call->tokens; t++)
+        route_token(model, call, t, &s);
+    if (call->ids_out)
+        memcpy(call->ids_out, s.ids, slots * sizeof *s.ids);
+    if (call->weights_out)
+        memcpy(call->weights_out, s.weights, slots * sizeof *s.weights);
+    return MOE_OK;
+}
+
+static void round_to_fp8(const moe_view *matrix, float *row) {
+    for (int32_t first = 0; first < matrix->cols; first += MOE_INPUT_GROUP) {
+        const int64_t end = moe_min(first + MOE_INPUT_GROUP, matrix->cols);
+        float largest = 0.0f;
+        for (int32_t k = first; k < end; k++)
+            largest = fmaxf(largest, fabsf(row[k]));
+        const float scale =
+            matrix->input_scale > 0 ? matrix->input_scale : moe_input_scale(largest);
+        for (int32_t k = first; k < end; k++)
+            row[k] = moe_e4m3_decode(moe_e4m3_encode(row[k] * (1.0f / scale))) * scale;
+    }
+}
+
+/* out [count, rows] = in [count, cols] x matrix^T + bias. */
+static void multiply(const moe_view *matrix, const float *in, int64_t count, float *out) {
+#pragma omp parallel for
+    for (int32_t n = 0; n < matrix->rows; n++) {
+        double sums[BATCH] = {0};
+        float weights[SPAN];
+        for (int32_t first = 0; first < matrix->cols; first += SPAN) {
+            const int32_t span = (int32_t)moe_min(SPAN, matrix->cols - first);
+            moe_view_decode(matrix, n, first, span, weights);
+            for (int64_t r = 0; r < count; r++)
+                for (int32_t k = 0; k < span; k++)
+                    sums[r] += (double)weights[k] * in[r * matrix->cols + first + k];
+        }
+        for (int64_t r = 0; r < count; r++)
+            out[r * matrix->rows + n] = (float)sums[r] + moe_view_bias(matrix, n);
+    }
+}
+
+/* Adds the expert's weighted output to its tokens' sums, and empties the batch. */
+static void run_batch(const moe_bank *bank, int32_t local, const moe_call *call, const scratch *s,
+                      batch *b) {
+    const uint8_t *packed = bank->packed + (size_t)local * bank->expert_bytes;
+    const moe_view *matrix = ((const moe_expert_views *)packed)->matrix;
+    const int32_t *order = moe_reference_input_order(bank, packed);
+    const int64_t hidden = bank->hidden, width = bank->width;
+    if (!b->count)
+        return;
+    for (int64_t r = 0; r < b->count; r++) {
+        for (int64_t k = 0; k < hidden; k++)
+            s->input[r * hidden + k] =
+                (bank->weight_on_input ? b->weight[r] : 1.0f) *
+                moe_load_float(call->hidden, bank->dtype,
+                               b->token[r] * hidden + (order ? order[k] : k));
+        if (bank->activation_bits == 8)
+            round_to_fp8(&matrix[MOE_UP], s->input + r * hidden);
+    }
+    multiply(&matrix[MOE_GATE], s->input, b->count, s->gate);
+    multiply(&matrix[MOE_UP], s->input, b->count, s->up);
+    for (int64_t i = 0; i < b->count * width; i++)
+        s->up[i] = moe_activate(bank->activation, bank->gated ? s->gate[i] : 0.0f, s->up[i]);
+    for (int64_t r = 0; bank->activation_bits == 8 && r < b->count; r++)
+        round_to_fp8(&matrix[MOE_DOWN], s->up + r * width);
+    float *output = s->input;
+    multiply(&matrix[MOE_DOWN], s->up, b->count, output);
+    for (int64_t r = 0; r < b->count; r++)
+        for (int64_t k = 0; k < hidden; k++)
+            s->sums[b->token[r] * hidden + k] +=
+                (bank->weight_on_input ? 1.0f : b->weight[r]) * output[r * hidden + k];
+    b->count = 0;
+}
+
+static void add_token(const moe_bank *bank, int32_t local, const moe_call *call, const scratch *s,
+                      batch *b, int64_t token, float weight) {
+    b->token[b->count] = token;
+    b->weight[b->count] = weight;
+    if (++b->count == BATCH)
+        run_batch(bank, local, call, s, b);
+}
+
+static moe_status forward(const moe_model *model, const moe_pass *pass) {
+    const moe_call *call = &pass->call;
+    const scratch s = place(model, call->tokens, &(moe_arena){.base = call->workspace});
+    const int64_t k = model->desc.top_k, outputs = call->tokens * model->routed.hidden;
+    batch b = {0};
+    route(model, pass);
+    memset(s.sums, 0, (size_t)outputs * sizeof *s.sums);
+    for (int32_t local = 0; local < model->routed.experts; local++) {
+        for (int64_t slot = 0; slot < call->tokens * k; slot++)
+            if (s.ids[slot] == model->routed.first_expert + local)
+                add_token(&model->routed, local, call, &s, &b, slot / k, s.weights[slot]);
+        run_batch(&model->routed, local, call, &s, &b);
+    }
+    if (model->shared.experts) {
+        const void *gate = model->router.shared_gate;
+        for (int64_t t = 0; t < call->tokens; t++)
+            add_token(&model->shared, 0, call, &s, &b, t,
+                      gate ? moe_sigmoid(logit(model, call, t, gate, 0)) : 1.0f);
+        run_batch(&model->shared, 0, call, &s, &b);
+    }
+    for (int64_t i = 0; i < outputs; i++)
+        moe_store_float(call->output, model->desc.dtype, i, s.sums[i]);
+    return MOE_OK;
+}
+
+static bool built(const moe_device *device) {
+    (void)device;
+    return true;
+}
+
+static bool accepts(moe_bank *bank, const moe_device *device, int32_t precision,
+                    char reason[MOE_REASON_BYTES]) {
+    (void)device;
+    bank->activation_bits = precision == 8 ? 8 : 16;
+    if (precision != 8 || moe_format_is_fp8(bank->encoding.format))
+        return true;
+    (void)snprintf(reason, MOE_REASON_BYTES,
+                   "activation precision 8 needs FP8 weights with float scales, and these are %s",
+                   bank->format.name);
+    return false;
+}
+
+static const moe_backend reference = {
+    .name = "reference",
+    .only_by_name = true,
+    .built = built,
+    .accepts = accepts,
+    .expert_bytes = moe_reference_expert_bytes,
+    .pack = moe_reference_pack,
+    .workspace = workspace,
+    .route = route,
+};
+
+const moe_kernel moe_reference_modular = {"reference.modular", &reference, NULL, forward};

@@ -1,0 +1,61 @@
+#include "core/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { SENTENCE_BYTES = 1024, LARGEST_STRUCT = 4096 };
+
+static _Thread_local char last_error[SENTENCE_BYTES];
+
+const char *moe_last_error(void) {
+    return last_error;
+}
+
+const char *moe_version(void) {
+    return MOE_VERSION;
+}
+
+void moe_set_error(const char *format, ...) {
+    char sentence[SENTENCE_BYTES] = "";
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(sentence, sizeof sentence, format, arguments);
+    va_end(arguments);
+    /* Sentences quote strangers' files, and end up on terminals. */
+    for (char *c = sentence; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f)
+            *c = '?';
+    memcpy(last_error, sentence, sizeof last_error);
+}
+
+static moe_status read_tag(const char *type, const void *theirs, size_t size, size_t *tag) {
+    if (!theirs)
+        return MOE_FAIL(MOE_INVALID, "the %s is NULL", type);
+    memcpy(tag, theirs, sizeof *tag);
+    if (*tag < size || *tag > LARGEST_STRUCT)
+        return MOE_FAIL(MOE_INVALID, "%s.size is %zu, not %zu: start from its initializer", type,
+                        *tag, size);
+    return MOE_OK;
+}
+
+moe_status moe_struct_read(const char *type, const void *theirs, void *ours, size_t size) {
+    size_t tag = 0;
+    MOE_TRY(read_tag(type, theirs, size, &tag));
+    for (size_t i = size; i < tag; i++)
+        if (((const unsigned char *)theirs)[i])
+            return MOE_FAIL(MOE_UNSUPPORTED, "the %s sets a field that moekit %s does not have",
+                            type, MOE_VERSION);
+    memcpy(ours, theirs, size);
+    memcpy(ours, &size, sizeof size);
+    return MOE_OK;
+}
+
+moe_status moe_struct_write(const char *type, void *theirs, const void *ours, size_t size) {
+    size_t tag = 0;
+    MOE_TRY(read_tag(type, theirs, size, &tag));
+    memset(theirs, 0, tag);
+    memcpy(theirs, ours, size);
+    memcpy(theirs, &tag, sizeof tag);
+    return MOE_OK;
+}

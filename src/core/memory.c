@@ -1,0 +1,53 @@
+#include "core/memory.h"
+#include "core/error.h"
+
+#include <string.h>
+#include <sys/mman.h>
+
+/* Mapped rather than malloc'ed: pages cost nothing until written, and may be huge ones. */
+static moe_status allocate(size_t bytes, void **memory) {
+    *memory = mmap(NULL, bytes ? bytes : 1, PROT_READ | PROT_WRITE,
+                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (*memory == MAP_FAILED) {
+        *memory = NULL;
+        return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for %zu bytes", bytes);
+    }
+    (void)madvise(*memory, bytes, MADV_HUGEPAGE);
+    return MOE_OK;
+}
+
+static void release(void *memory, size_t bytes) {
+    if (memory)
+        (void)munmap(memory, bytes ? bytes : 1);
+}
+
+static moe_status copy(void *to, const void *from, size_t bytes, void *stream) {
+    (void)stream;
+    memcpy(to, from, bytes);
+    return MOE_OK;
+}
+
+static moe_status clear(void *memory, size_t bytes, void *stream) {
+    (void)stream;
+    memset(memory, 0, bytes);
+    return MOE_OK;
+}
+
+static moe_status wait_for(void *stream) {
+    (void)stream;
+    return MOE_OK;
+}
+
+static bool on_host(const void *memory) {
+    (void)memory;
+    return true;
+}
+
+static moe_status select_device(int32_t index, int32_t *previous) {
+    (void)index;
+    *previous = -1;
+    return MOE_OK;
+}
+
+const moe_memory_ops moe_host_memory = {allocate, release, copy,         clear,
+                                        wait_for, on_host, select_device};

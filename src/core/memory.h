@@ -1,0 +1,23 @@
+/* Memory on a layer's device, whichever kind that is. */
+#ifndef MOE_CORE_MEMORY_H
+#define MOE_CORE_MEMORY_H
+
+#include "moekit.h"
+
+typedef struct moe_memory_ops {
+    /* 256-byte aligned. */
+    moe_status (*allocate)(size_t bytes, void **memory);
+    void (*release)(void *memory, size_t bytes);
+    /* Either side may be the host or the device. A source that is on_host is done with on return.
+     */
+    moe_status (*copy)(void *to, const void *from, size_t bytes, void *stream);
+    moe_status (*clear)(void *memory, size_t bytes, void *stream);
+    moe_status (*wait)(void *stream);
+    bool (*on_host)(const void *memory);
+    /* Makes device `index` the thread's current one; -1 only asks which that is. */
+    moe_status (*select)(int32_t index, int32_t *previous);
+} moe_memory_ops;
+
+extern const moe_memory_ops moe_host_memory;
+
+#endif

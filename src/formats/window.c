@@ -1,0 +1,60 @@
+#include "formats/window.h"
+
+moe_view moe_view_window(const moe_bank *bank, int matrix) {
+    const bool down = matrix == MOE_DOWN;
+    if (matrix == MOE_GATE && !bank->gated)
+        return (moe_view){.format = bank->format};
+    return (moe_view){
+        .rows = down ? bank->hidden : bank->width,
+        .cols = down ? bank->width : bank->hidden,
+        .format = bank->format,
+        .global_scale = 1.0f,
+        .has_zeros = bank->encoding.zero_points,
+        /* The shards' outputs are summed, so only the first adds the down bias. */
+        .has_bias = bank->bias && !(down && bank->first_feature),
+        .first_row = down ? 0 : bank->first_feature,
+        .first_col = down ? bank->first_feature : 0,
+        .stored_rows = down ? bank->hidden : bank->full_width,
+        .stored_cols = down ? bank->full_width : bank->hidden,
+        .row_step = 1,
+        .scale_dtype = bank->encoding.scale_dtype ? bank->encoding.scale_dtype : MOE_F32,
+    };
+}
+
+moe_view_sizes moe_view_stored_sizes(const moe_view *v) {
+    const moe_format_info *format = &v->format;
+    const int64_t groups = moe_view_scale_cols(v);
+    const bool along_rows = v->layout == MOE_LAYOUT_COLUMNS || v->layout == MOE_LAYOUT_AWQ;
+    const int64_t row_line = moe_line_bytes(format, v->stored_rows);
+    const size_t scale = format->scale == MOE_SCALE_FLOAT ? moe_dtype_size(v->scale_dtype)
+                                                          : format->scale != MOE_SCALE_NONE;
+    return (moe_view_sizes){
+        .data = (size_t)(along_rows ? row_line * v->stored_cols
+                                    : moe_line_bytes(format, v->stored_cols) * v->stored_rows),
+        .scales = (size_t)(moe_view_scale_rows(v) * groups) * scale,
+        .zeros = v->has_zeros ? (size_t)(row_line * groups) : 0,
+        .bias = v->has_bias ? (size_t)v->stored_rows * moe_dtype_size(v->bias_dtype) : 0,
+    };
+}
+
+void moe_views_set_orders(moe_expert_views *views, const int32_t *input_order,
+                          const int32_t *feature_order) {
+    for (int m = MOE_GATE; m <= MOE_UP; m++) {
+        views->matrix[m].col_order = input_order;
+        views->matrix[m].row_order = feature_order;
+    }
+    views->matrix[MOE_DOWN].col_order = feature_order;
+}
+
+void moe_view_decode(const moe_view *v, int32_t n, int32_t first, int32_t count, float *weights) {
+    float scale = 0.0f;
+    uint32_t zero = 0;
+    for (int32_t k = first; k < first + count; k++) {
+        if (k == first || k % 16 == 0) {
+            scale = moe_view_scale(v, n, k) * v->global_scale;
+            zero = moe_view_zero(v, n, k);
+        }
+        weights[k - first] =
+            moe_code_value(v->format.element, moe_view_code(v, n, k), zero) * scale;
+    }
+}

@@ -1,0 +1,137 @@
+/* A layer's life, and the map of its memory. */
+#include "core/error.h"
+#include "layer/layer.h"
+
+#include <stdlib.h>
+
+size_t moe_router_bytes(const moe_desc *desc, int array) {
+    const size_t row = (size_t)desc->hidden_size * moe_dtype_size(desc->router_dtype);
+    const size_t per_expert = (size_t)desc->num_experts * sizeof(float);
+    switch (array) {
+    case MOE_ROUTER_WEIGHT: return desc->external_router ? 0 : row * (size_t)desc->num_experts;
+    case MOE_ROUTER_SHARED_GATE: return desc->shared_gate && !desc->latent_size ? row : 0;
+    case MOE_ROUTER_BIAS: return desc->router_bias ? per_expert : 0;
+    case MOE_ROUTER_SELECTION_BIAS: return desc->selection_bias ? per_expert : 0;
+    default: return desc->expert_scales ? per_expert : 0;
+    }
+}
+
+void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena) {
+    const moe_desc *desc = &model->desc;
+    moe_bank *banks[] = {&model->routed, &model->shared};
+    for (int i = 0; i < MOE_COUNT(banks); i++)
+        banks[i]->packed =
+            moe_arena_take(arena, (size_t)banks[i]->experts * banks[i]->expert_bytes);
+    for (int i = 0; i < MOE_ROUTER_ARRAYS; i++) {
+        const size_t bytes = moe_router_bytes(desc, i);
+        router[i] = bytes ? moe_arena_take(arena, bytes) : NULL;
+    }
+    model->router = (moe_router_matrix){router[MOE_ROUTER_WEIGHT], router[MOE_ROUTER_SHARED_GATE],
+                                        router[MOE_ROUTER_BIAS]};
+    model->routing = (moe_routing){
+        .experts = desc->num_experts,
+        .top_k = desc->top_k,
+        .groups = desc->num_groups,
+        .kept_groups = desc->topk_groups,
+        .scoring = desc->scoring,
+        .group_scoring = desc->group_scoring,
+        .renormalize = desc->renormalize,
+        .epsilon = desc->renormalize_epsilon,
+        .floor = desc->renormalize_floor,
+        .scale = desc->routed_scaling,
+        .noise = desc->sparsemixer_noise,
+        .selection_bias = router[MOE_ROUTER_SELECTION_BIAS],
+        .expert_scales = router[MOE_ROUTER_EXPERT_SCALES],
+    };
+}
+
+static size_t packed_size(moe_model model) {
+    moe_arena arena = {0};
+    void *router[MOE_ROUTER_ARRAYS];
+    moe_place_weights(&model, router, &arena);
+    return arena.used;
+}
+
+moe_status moe_packed_size(const moe_desc *desc, const moe_device *device, size_t *bytes) {
+    moe_selection selection;
+    if (!bytes)
+        return MOE_FAIL(MOE_INVALID, "bytes is NULL");
+    MOE_TRY(moe_select(desc, device, &selection));
+    *bytes = packed_size(selection.model);
+    return MOE_OK;
+}
+
+typedef struct creation {
+    moe_layer *layer;
+    void *memory;
+    size_t bytes;
+} creation;
+
+static moe_status set_up(void *argument) {
+    const creation *request = argument;
+    moe_layer *layer = request->layer;
+    moe_model *model = &layer->chosen.model;
+    const size_t needed = packed_size(*model);
+    moe_arena arena = {.base = request->memory};
+    if (!request->memory) {
+        MOE_TRY(layer->ops->allocate(needed, &layer->owned));
+        layer->owned_bytes = needed;
+        arena.base = layer->owned;
+    } else if (request->bytes < needed) {
+        return MOE_FAIL(MOE_INVALID, "memory has %zu bytes, and the layer needs %zu",
+                        request->bytes, needed);
+    } else if ((uintptr_t)request->memory % 256) {
+        return MOE_FAIL(MOE_INVALID, "memory is not aligned to 256 bytes");
+    } else if (model->device.arch && layer->ops->on_host(request->memory)) {
+        return MOE_FAIL(MOE_INVALID, "memory is on the host, and the layer is on a GPU");
+    }
+    moe_place_weights(model, layer->router, &arena);
+    layer->experts_missing = model->routed.experts + model->shared.experts;
+    layer->router_set = true;
+    for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
+        layer->router_set = layer->router_set && !layer->router[i];
+    return layer->chosen.backend->load ? layer->chosen.backend->load(model) : MOE_OK;
+}
+
+moe_status moe_layer_create(const moe_desc *desc, const moe_device *device, void *memory,
+                            size_t bytes, moe_layer **layer) {
+    moe_selection selection;
+    const moe_memory_ops *ops = NULL;
+    if (!layer)
+        return MOE_FAIL(MOE_INVALID, "layer is NULL");
+    *layer = NULL;
+    MOE_TRY(moe_select(desc, device, &selection));
+    MOE_TRY(moe_device_memory(&selection.model.device, &ops));
+    moe_layer *made = calloc(1, sizeof *made);
+    if (!made)
+        return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a layer");
+    made->chosen = selection;
+    made->ops = ops;
+    const moe_status status =
+        moe_on_device(ops, selection.model.device.index, set_up, &(creation){made, memory, bytes});
+    if (status == MOE_OK)
+        *layer = made;
+    else
+        moe_layer_destroy(made);
+    return status;
+}
+
+void moe_layer_destroy(moe_layer *layer) {
+    if (layer && layer->owned)
+        layer->ops->release(layer->owned, layer->owned_bytes);
+    if (layer && layer->staging)
+        layer->ops->release(layer->staging, layer->staging_bytes);
+    free(layer);
+}
+
+const moe_bank *moe_layer_bank(const moe_layer *layer, int32_t expert) {
+    const moe_model *model = &layer->chosen.model;
+    if (expert == MOE_SHARED_EXPERT)
+        return model->shared.experts ? &model->shared : NULL;
+    const int64_t local = (int64_t)expert - model->routed.first_expert;
+    return local >= 0 && local < model->routed.experts ? &model->routed : NULL;
+}
+
+bool moe_layer_holds(const moe_layer *layer, int32_t expert) {
+    return layer && moe_layer_bank(layer, expert);
+}

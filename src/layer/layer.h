@@ -1,0 +1,74 @@
+/* A created layer, and the selection that precedes it. */
+#ifndef MOE_LAYER_LAYER_H
+#define MOE_LAYER_LAYER_H
+
+#include "core/kernel.h"
+#include "core/memory.h"
+
+typedef struct moe_selection {
+    moe_model model;              /* its banks are sized, and have no memory yet */
+    const moe_kernel *modular;    /* NULL if the user named a monolithic kernel */
+    const moe_kernel *monolithic; /* or NULL */
+    const moe_backend *backend;
+} moe_selection;
+
+/* The router's arrays, in the order of moe_router's fields. */
+enum {
+    MOE_ROUTER_WEIGHT,
+    MOE_ROUTER_SHARED_GATE,
+    MOE_ROUTER_BIAS,
+    MOE_ROUTER_SELECTION_BIAS,
+    MOE_ROUTER_EXPERT_SCALES,
+    MOE_ROUTER_ARRAYS
+};
+
+struct moe_layer {
+    moe_selection chosen;
+    const moe_memory_ops *ops;
+    void *owned; /* the weights' memory, unless it is the caller's */
+    size_t owned_bytes;
+    void *router[MOE_ROUTER_ARRAYS];
+    /* On the GPU, an expert on its way to being packed. Freed once no expert is missing. */
+    void *staging;
+    size_t staging_bytes;
+    bool router_set;
+    int32_t experts_missing;
+    bool expert_set[MOE_MAX_EXPERTS + 1]; /* by id + 1, so the shared expert is first */
+};
+
+struct moe_context {
+    int32_t device_index;
+    const moe_memory_ops *ops;
+    void *counters;
+};
+
+/* A pure function of its arguments. */
+moe_status moe_select(const moe_desc *desc, const moe_device *device, moe_selection *selection);
+
+/* The size of one of the router's arrays; 0 if the layer does not have it. */
+size_t moe_router_bytes(const moe_desc *desc, int array);
+
+/* Divides a layer's memory among its router and banks. */
+void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena);
+
+/* Validates the caller's device facts. */
+moe_status moe_device_read(const moe_device *given, moe_device *device);
+
+/* The memory functions of a device that is really there. */
+moe_status moe_device_memory(const moe_device *device, const moe_memory_ops **ops);
+
+/* Runs `work` with the GPU `index` current, and then restores the caller's. */
+moe_status moe_on_device(const moe_memory_ops *ops, int32_t index, moe_status (*work)(void *),
+                         void *argument);
+
+/* The bank that holds `expert` on this rank, or NULL. */
+const moe_bank *moe_layer_bank(const moe_layer *layer, int32_t expert);
+
+/* Stages the views' arrays on the device, packs them and marks the expert as set. Does not wait. */
+moe_status moe_layer_pack(moe_layer *layer, int32_t expert, struct moe_expert_views *views,
+                          void *stream);
+
+/* Waits for packing to finish. Returns `status`, if that is already a failure. */
+moe_status moe_layer_finish_packing(moe_layer *layer, moe_status status, void *stream);
+
+#endif

@@ -1,0 +1,158 @@
+/* Setting a layer's experts and router. */
+#include "core/error.h"
+#include "layer/layer.h"
+#include "layer/matrix.h"
+
+typedef struct stager {
+    const moe_layer *layer;
+    void *stream;
+    moe_arena arena; /* without a base, nothing is copied or changed */
+} stager;
+
+/* Copies bytes `first` to `end` of an array, and points `array` so that they keep their offsets. */
+static moe_status stage(stager *s, const void **array, size_t first, size_t end) {
+    if (!*array || first == end)
+        return MOE_OK;
+    uint8_t *copy = moe_arena_take(&s->arena, end - first);
+    if (!copy)
+        return MOE_OK;
+    MOE_TRY(s->layer->ops->copy(copy, (const uint8_t *)*array + first, end - first, s->stream));
+    *array = copy - first;
+    return MOE_OK;
+}
+
+static moe_status stage_view(stager *s, moe_view *view) {
+    const moe_view_sizes sizes = moe_view_stored_sizes(view);
+    size_t first = 0, end = sizes.data;
+    if (view->layout == MOE_LAYOUT_ROWS && !view->row_order) {
+        const size_t line = (size_t)moe_line_bytes(&view->format, view->stored_cols);
+        first = (size_t)moe_view_stored_row(view, 0) * line;
+        end = (size_t)(moe_view_stored_row(view, view->rows - 1) + 1) * line;
+    }
+    MOE_TRY(stage(s, &view->data, first, end));
+    MOE_TRY(stage(s, &view->scales, 0, sizes.scales));
+    MOE_TRY(stage(s, &view->zeros, 0, sizes.zeros));
+    return stage(s, &view->bias, 0, sizes.bias);
+}
+
+static moe_status stage_expert(stager *s, const moe_bank *bank, moe_expert_views *views) {
+    for (int i = bank->gated ? MOE_GATE : MOE_UP; i < MOE_MATRICES; i++)
+        MOE_TRY(stage_view(s, &views->matrix[i]));
+    const void *inputs = views->matrix[MOE_UP].col_order;
+    const void *features = views->matrix[MOE_DOWN].col_order;
+    MOE_TRY(stage(s, &inputs, 0, (size_t)bank->hidden * sizeof(int32_t)));
+    MOE_TRY(stage(s, &features, 0, (size_t)bank->full_width * sizeof(int32_t)));
+    moe_views_set_orders(views, inputs, features);
+    return MOE_OK;
+}
+
+static void release_staging(moe_layer *layer) {
+    if (layer->staging)
+        layer->ops->release(layer->staging, layer->staging_bytes);
+    layer->staging = NULL;
+    layer->staging_bytes = 0;
+}
+
+/* Even arrays that are on a GPU are copied: they may be unaligned, or on another one. */
+static moe_status stage_on_gpu(moe_layer *layer, const moe_bank *bank, moe_expert_views *views,
+                               void *stream) {
+    stager s = {.layer = layer, .stream = stream};
+    MOE_TRY(stage_expert(&s, bank, views));
+    if (s.arena.used > layer->staging_bytes) {
+        MOE_TRY(layer->ops->wait(stream));
+        release_staging(layer);
+        MOE_TRY(layer->ops->allocate(s.arena.used, &layer->staging));
+        layer->staging_bytes = s.arena.used;
+    }
+    s.arena = (moe_arena){.base = layer->staging};
+    return stage_expert(&s, bank, views);
+}
+
+moe_status moe_layer_pack(moe_layer *layer, int32_t expert, moe_expert_views *views, void *stream) {
+    const moe_bank *bank = moe_layer_bank(layer, expert);
+    const size_t local = expert == MOE_SHARED_EXPERT ? 0 : (size_t)(expert - bank->first_expert);
+    if (layer->chosen.backend->on_gpu)
+        MOE_TRY(stage_on_gpu(layer, bank, views, stream));
+    MOE_TRY(layer->chosen.backend->pack(bank, views, bank->packed + local * bank->expert_bytes,
+                                        stream));
+    layer->experts_missing -= !layer->expert_set[expert + 1];
+    layer->expert_set[expert + 1] = true;
+    return MOE_OK;
+}
+
+moe_status moe_layer_finish_packing(moe_layer *layer, moe_status status, void *stream) {
+    const moe_status waited = layer->ops->wait(stream);
+    if (!layer->experts_missing)
+        release_staging(layer);
+    return status != MOE_OK ? status : waited;
+}
+
+typedef struct expert_request {
+    moe_layer *layer;
+    int32_t expert;
+    const moe_matrix *matrices[MOE_MATRICES];
+    void *stream;
+} expert_request;
+
+static moe_status set_expert(void *argument) {
+    const expert_request *r = argument;
+    moe_import import = {
+        .bank = moe_layer_bank(r->layer, r->expert), .ops = r->layer->ops, .stream = r->stream};
+    moe_status status = moe_import_expert(&import, r->matrices);
+    if (status == MOE_OK)
+        status = moe_layer_pack(r->layer, r->expert, &import.views, r->stream);
+    status = moe_layer_finish_packing(r->layer, status, r->stream);
+    moe_import_release(&import);
+    return status;
+}
+
+moe_status moe_layer_set_expert(moe_layer *layer, int32_t expert, const moe_matrix *gate,
+                                const moe_matrix *up, const moe_matrix *down, void *stream) {
+    if (!layer)
+        return MOE_FAIL(MOE_INVALID, "layer is NULL");
+    const moe_model *model = &layer->chosen.model;
+    if (expert == MOE_SHARED_EXPERT && !model->desc.shared_intermediate_size)
+        return MOE_FAIL(MOE_INVALID, "the layer has no shared expert");
+    if (expert < MOE_SHARED_EXPERT || expert >= model->desc.num_experts)
+        return MOE_FAIL(MOE_INVALID, "expert is %d, and num_experts is %d", expert,
+                        model->desc.num_experts);
+    if (!moe_layer_bank(layer, expert))
+        return MOE_OK;
+    return moe_on_device(layer->ops, model->device.index, set_expert,
+                         &(expert_request){layer, expert, {gate, up, down}, stream});
+}
+
+typedef struct router_request {
+    moe_layer *layer;
+    const void *arrays[MOE_ROUTER_ARRAYS];
+    void *stream;
+} router_request;
+
+static moe_status set_router(void *argument) {
+    const router_request *r = argument;
+    moe_layer *layer = r->layer;
+    for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
+        if (layer->router[i])
+            MOE_TRY(layer->ops->copy(layer->router[i], r->arrays[i],
+                                     moe_router_bytes(&layer->chosen.model.desc, i), r->stream));
+    MOE_TRY(layer->ops->wait(r->stream));
+    layer->router_set = true;
+    return MOE_OK;
+}
+
+moe_status moe_layer_set_router(moe_layer *layer, const moe_router *router, void *stream) {
+    static const char *const names[MOE_ROUTER_ARRAYS] = {"weight", "shared_gate", "bias",
+                                                         "selection_bias", "expert_scales"};
+    moe_router r;
+    if (!layer)
+        return MOE_FAIL(MOE_INVALID, "layer is NULL");
+    MOE_TRY(moe_struct_read("moe_router", router, &r, sizeof r));
+    router_request request = {
+        layer, {r.weight, r.shared_gate, r.bias, r.selection_bias, r.expert_scales}, stream};
+    for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
+        if (!request.arrays[i] != !layer->router[i])
+            return MOE_FAIL(MOE_INVALID, "moe_router.%s is %s", names[i],
+                            layer->router[i] ? "NULL, and the layer needs it"
+                                             : "given, and the layer does not use it");
+    return moe_on_device(layer->ops, layer->chosen.model.device.index, set_router, &request);
+}

@@ -1,0 +1,13 @@
+# Each tests/test_*.c is one cmocka program, linked with everything in tests/support.
+find_library(CMOCKA cmocka REQUIRED)
+file(GLOB test_programs CONFIGURE_DEPENDS tests/test_*.c)
+file(GLOB test_support CONFIGURE_DEPENDS tests/support/*.c)
+foreach(source ${test_programs})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source} ${test_support})
+  target_include_directories(${name} PRIVATE src tests)
+  target_link_libraries(${name} PRIVATE static ${CMOCKA})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
