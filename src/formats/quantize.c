@@ -1,4 +1,5 @@
 #include "formats/quantize.h"
+#include "core/formulas.h"
 
 typedef struct patch {
     int32_t row, rows, col, cols;
