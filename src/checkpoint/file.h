@@ -1,0 +1,19 @@
+/* Files, as they arrive from a download. */
+#ifndef MOE_CHECKPOINT_FILE_H
+#define MOE_CHECKPOINT_FILE_H
+
+#include "core/error.h"
+
+#define MOE_NO_MEMORY() MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory while reading a checkpoint")
+
+typedef struct moe_mapping {
+    const char *bytes;
+    size_t size;
+} moe_mapping;
+
+/* Maps a regular file. One that is empty, or plainly neither JSON nor safetensors, is refused with
+ * what to do about it. */
+moe_status moe_file_map(const char *path, moe_mapping *mapping);
+void moe_file_unmap(moe_mapping *mapping);
+
+#endif

@@ -1,0 +1,78 @@
+#include "checkpoint/json.h"
+
+#include <string.h>
+
+/* Counts punctuation inside strings too, which errs on the safe side. */
+static moe_status check_limits(const char *name, const char *text, size_t size) {
+    size_t objects = 0, values = 0;
+    if (size > MOE_JSON_MAX_BYTES)
+        return MOE_FAIL(MOE_UNSUPPORTED, "%s has %zu bytes of JSON, and the limit is %d", name,
+                        size, MOE_JSON_MAX_BYTES);
+    for (size_t i = 0; i < size; i++) {
+        objects += text[i] == '{';
+        values += text[i] == ',' || text[i] == '[';
+    }
+    if (objects > MOE_JSON_MAX_OBJECTS || values > MOE_JSON_MAX_VALUES)
+        return MOE_FAIL(MOE_UNSUPPORTED, "%s is past the limit of %d JSON objects or %d values",
+                        name, MOE_JSON_MAX_OBJECTS, MOE_JSON_MAX_VALUES);
+    return MOE_OK;
+}
+
+static moe_status judge(const char *name, json_tokener *tokener, const char *text, size_t size,
+                        const json_object *value) {
+    const enum json_tokener_error error = json_tokener_get_error(tokener);
+    const size_t end = json_tokener_get_parse_end(tokener);
+    if (error == json_tokener_continue)
+        return MOE_FAIL(MOE_BAD_FILE, "%s ends in the middle of its JSON: is it cut off?", name);
+    if (error == json_tokener_error_depth)
+        return MOE_FAIL(MOE_UNSUPPORTED, "%s is nested past the limit of %d levels", name,
+                        MOE_JSON_MAX_DEPTH);
+    if (error != json_tokener_success || end < size) {
+        size_t line = 1;
+        for (size_t i = 0; i < end && i < size; i++)
+            line += text[i] == '\n';
+        return MOE_FAIL(MOE_BAD_FILE, "%s is not valid UTF-8 JSON: %s on line %zu", name,
+                        error ? json_tokener_error_desc(error) : "text after the end", line);
+    }
+    if (!json_object_is_type(value, json_type_object))
+        return MOE_FAIL(MOE_BAD_FILE, "%s is not a JSON object", name);
+    return MOE_OK;
+}
+
+moe_status moe_json_parse(const char *name, const char *text, size_t size, json_object **object) {
+    *object = NULL;
+    if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
+        text += 3;
+        size -= 3;
+    }
+    MOE_TRY(check_limits(name, text, size));
+    json_tokener *tokener = json_tokener_new_ex(MOE_JSON_MAX_DEPTH);
+    if (!tokener)
+        return MOE_NO_MEMORY();
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    json_object *value = json_tokener_parse_ex(tokener, text, (int)size);
+    const moe_status status = judge(name, tokener, text, size, value);
+    json_tokener_free(tokener);
+    if (status == MOE_OK)
+        *object = value;
+    else
+        json_object_put(value);
+    return status;
+}
+
+moe_status moe_json_read(const char *path, json_object **object) {
+    moe_mapping file;
+    MOE_TRY(moe_file_map(path, &file));
+    const moe_status status = moe_json_parse(path, file.bytes, file.size, object);
+    moe_file_unmap(&file);
+    return status;
+}
+
+json_object *moe_json_member(const json_object *object, const char *key) {
+    json_object *member = NULL;
+    return json_object_object_get_ex(object, key, &member) ? member : NULL;
+}
+
+size_t moe_json_length(const json_object *array) {
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}
