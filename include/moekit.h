@@ -275,7 +275,7 @@ typedef struct moe_matrix {
     moe_dtype dtype;       /* of unquantized data; by default the format's, else the layer's */
     moe_dtype scale_dtype; /* of FP8 scales, by default F32; other formats fix their own */
     moe_dtype bias_dtype;  /* by default the layer's dtype */
-    float global_scale;    /* multiplies every weight of a quantized matrix */
+    float global_scale;    /* multiplies every NVFP4 weight; 1 for other formats */
     float input_scale;     /* for MOE_INPUT_STATIC */
     /* Where gate and up share arrays: these hold stored_rows rows (0: just this matrix's), and
      * row n of this matrix is their row first_row + n x row_step. */

@@ -50,9 +50,10 @@ MOE_INLINE float moe_activate(moe_nonlinearity f, float gate, float up) {
     return gate * moe_sigmoid(gate) * up;
 }
 
-/* The dynamic FP8 scale of a group. The floor keeps its reciprocal finite for a row of zeros. */
+/* The dynamic FP8 scale of a group. Its largest magnitude is rounded to BF16 so that kernels can
+ * reduce two at a time, and the floor keeps the reciprocal finite for a row of zeros. */
 MOE_INLINE float moe_input_scale(float largest) {
-    return fmaxf(largest, 1e-30f) * (1.0f / MOE_E4M3_MAX);
+    return moe_clamp(moe_round_to(MOE_BF16, largest), 1e-30f, 3e38f) * (1.0f / MOE_E4M3_MAX);
 }
 
 /* `peak` and `total` are the row's largest logit and its sum of exp(logit - peak); only softmax

@@ -66,7 +66,7 @@ static moe_status check_types(const moe_bank *bank, moe_matrix *m) {
         !moe_dtype_is_float(m->scale_dtype))
         return MOE_FAIL(MOE_INVALID, "a dtype of %s is not BF16, F16 or F32", m->name);
     if (!isfinite(m->global_scale) || m->global_scale == 0.0f ||
-        (stored && m->global_scale != 1.0f))
+        (e->format != MOE_FORMAT_NVFP4 && m->global_scale != 1.0f))
         return MOE_FAIL(MOE_INVALID, "the global scale of %s is %g", m->name, m->global_scale);
     if (moe_bank_has_static_inputs(bank) && !(m->input_scale > 1e-30f && m->input_scale < 1e30f))
         return MOE_FAIL(MOE_INVALID,
