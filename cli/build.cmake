@@ -1,0 +1,37 @@
+# The command. It sees only the public headers; all but main.c is a library, for its tests.
+set(here ${CMAKE_CURRENT_LIST_DIR})
+file(GLOB sources CONFIGURE_DEPENDS ${here}/*.c)
+list(FILTER sources EXCLUDE REGEX "/(main|machine_cuda|machine_no_cuda)\\.c$")
+add_library(command_parts STATIC ${sources})
+target_include_directories(command_parts SYSTEM PRIVATE ${JSON_C_INCLUDE})
+target_link_libraries(command_parts PUBLIC static)
+# A ceiling must not depend on the build type, and standard C would not fuse multiply and add.
+set_source_files_properties(${here}/loads_cpu.c PROPERTIES
+  COMPILE_OPTIONS "-O3;-ffp-contract=fast;-fno-sanitize=all")
+
+if(MOEKIT_HAS_CUDA)
+  set(gencode ${MOEKIT_CUDA_GENCODE})
+  if(NOT gencode)
+    set(gencode -gencode=arch=compute_90a,code=sm_90a)
+  endif()
+  list(JOIN gencode " " gencode)
+  if(MOEKIT_WERROR)
+    string(APPEND gencode " -Werror=all-warnings")
+  endif()
+  target_sources(command_parts PRIVATE ${here}/machine_cuda.c ${here}/loads_cuda.cu)
+  # Nothing in it needs the C++ run-time library, given these.
+  set_source_files_properties(${here}/loads_cuda.cu PROPERTIES
+    COMPILE_FLAGS "${gencode} -Xcompiler=-Wall,-Wextra,-fno-exceptions,-fno-threadsafe-statics")
+else()
+  target_sources(command_parts PRIVATE ${here}/machine_no_cuda.c)
+endif()
+
+# The command can be linked once the library reads checkpoints.
+execute_process(COMMAND grep -rq "^moe_status moe_layer_load(" ${PROJECT_SOURCE_DIR}/src
+  RESULT_VARIABLE no_reader)
+if(no_reader)
+  return()
+endif()
+add_executable(command ${here}/main.c)
+target_link_libraries(command PRIVATE command_parts)
+set_target_properties(command PROPERTIES OUTPUT_NAME moekit LINKER_LANGUAGE C)

@@ -1,0 +1,222 @@
+/* moekit explain: the layer, the kernels chosen for it, and why the others were not. */
+#include "commands.h"
+#include "console.h"
+#include "model.h"
+
+#include <json-c/json.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct findings {
+    model model;
+    moe_verdict chosen;
+    int32_t kernels;
+    moe_verdict *verdicts;
+    size_t *rank_bytes;
+} findings;
+
+static bool gather(findings *f) {
+    const model *m = &f->model;
+    f->kernels = moe_kernel_count();
+    TRY(model_selection(m, &f->chosen));
+    TRY(f->verdicts = allocate((size_t)f->kernels * sizeof *f->verdicts));
+    TRY(f->rank_bytes = allocate((size_t)model_ranks(m) * sizeof *f->rank_bytes));
+    for (int32_t i = 0; i < f->kernels; i++) {
+        f->verdicts[i] = (moe_verdict)MOE_VERDICT_INIT;
+        TRY(succeeded(moe_explain(&m->desc, &m->device, i, &f->verdicts[i])));
+    }
+    for (int32_t rank = 0; rank < model_ranks(m); rank++) {
+        const model shard = model_on_rank(m, rank);
+        TRY(succeeded(moe_packed_size(&shard.desc, &m->device, &f->rank_bytes[rank])));
+    }
+    return true;
+}
+
+/* ---- JSON ---- */
+
+static void add_text(json_object *to, const char *key, const char *value) {
+    json_object_object_add(to, key, json_object_new_string(value));
+}
+
+static void add_number(json_object *to, const char *key, int64_t value) {
+    json_object_object_add(to, key, json_object_new_int64(value));
+}
+
+static void add_flag(json_object *to, const char *key, bool value) {
+    json_object_object_add(to, key, json_object_new_boolean(value));
+}
+
+/* With a float's digits, so that a config's 2.827 comes back as it was written. */
+static void add_real(json_object *to, const char *key, float value) {
+    char text[32];
+    const int length = snprintf(text, sizeof text, "%.7g", value);
+    if (!strpbrk(text, ".e"))
+        (void)snprintf(text + length, sizeof text - (size_t)length, ".0");
+    json_object_object_add(to, key, json_object_new_double_s(value, text));
+}
+
+static json_object *add_child(json_object *to, const char *key, json_object *child) {
+    json_object_object_add(to, key, child);
+    return child;
+}
+
+static void add_layer(json_object *to, const moe_desc *d) {
+    add_number(to, "hidden_size", d->hidden_size);
+    add_number(to, "intermediate_size", d->intermediate_size);
+    add_number(to, "num_experts", d->num_experts);
+    add_number(to, "top_k", d->top_k);
+    add_text(to, "scoring", moe_scoring_name(d->scoring));
+    add_flag(to, "renormalize", d->renormalize);
+    add_number(to, "num_groups", d->num_groups);
+    add_number(to, "topk_groups", d->topk_groups);
+    add_flag(to, "selection_bias", d->selection_bias);
+    add_real(to, "routed_scaling", d->routed_scaling);
+    add_text(to, "activation", moe_activation_name(d->activation));
+    add_flag(to, "weight_on_input", d->weight_on_input);
+    add_number(to, "shared_intermediate_size", d->shared_intermediate_size);
+    add_text(to, "weight_format", moe_format_name(d->weights.format));
+    if (d->weights.group_size)
+        add_number(to, "group_size", d->weights.group_size);
+    add_text(to, "dtype", moe_dtype_name(d->dtype));
+    add_number(to, "latent_size", d->latent_size);
+    add_flag(to, "external_router", d->external_router);
+}
+
+static json_object *verdict_json(const moe_verdict *v) {
+    json_object *kernel = json_object_new_object();
+    add_text(kernel, "name", v->name);
+    add_text(kernel, "kind", v->monolithic ? "monolithic" : "modular");
+    add_flag(kernel, "built", v->built);
+    add_flag(kernel, "usable", v->usable);
+    add_text(kernel, "reason", v->reason);
+    if (v->selected)
+        add_number(kernel, "min_tokens", v->min_tokens);
+    if (v->selected && v->max_tokens < INT64_MAX)
+        add_number(kernel, "max_tokens", v->max_tokens);
+    return kernel;
+}
+
+static void print_json(const findings *f) {
+    const model *m = &f->model;
+    json_object *root = json_object_new_object();
+    add_number(root, "layer_index", m->index);
+    add_layer(add_child(root, "layer", json_object_new_object()), &m->desc);
+    add_text(root, "routing_method", moe_routing_method(&m->desc));
+    add_text(root, "device", m->device.name);
+    add_number(root, "activation_precision", f->chosen.activation_precision);
+    json_object *ranks = add_child(root, "ranks", json_object_new_array());
+    for (int32_t r = 0; r < model_ranks(m); r++) {
+        json_object *rank = json_object_new_object();
+        add_number(rank, "weight_bytes", (int64_t)f->rank_bytes[r]);
+        json_object_array_add(ranks, rank);
+    }
+    json_object *selected = add_child(root, "selected", json_object_new_array());
+    json_object *kernels = add_child(root, "kernels", json_object_new_array());
+    for (const moe_verdict *v = f->verdicts; v < f->verdicts + f->kernels; v++) {
+        if (v->selected)
+            json_object_array_add(selected, json_object_new_string(v->name));
+        json_object_array_add(kernels, verdict_json(v));
+    }
+    puts(json_object_to_json_string_ext(root, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED |
+                                                  JSON_C_TO_STRING_NOSLASHESCAPE));
+    json_object_put(root);
+}
+
+/* ---- The table ---- */
+
+static void print_encoding(const moe_encoding *e) {
+    printf("%s", moe_format_name(e->format));
+    if (e->group_size > 0)
+        printf(" in groups of %d", e->group_size);
+    printf("%s%s%s%s\n", e->group_size < 0 ? " channelwise" : "",
+           e->zero_points ? ", zero points" : "", e->act_order ? ", act-order" : "",
+           e->quantize ? ", quantized while loading" : "");
+}
+
+static void print_routing(const moe_desc *d) {
+    printf("routing      %s: %s, top %d", moe_routing_method(d), moe_scoring_name(d->scoring),
+           d->top_k);
+    if (d->num_groups > 1)
+        printf(" from %d of %d groups", d->topk_groups, d->num_groups);
+    printf("%s%s", d->selection_bias ? ", selection bias" : "",
+           d->renormalize ? ", renormalised" : "");
+    if (d->routed_scaling != 1.0f)
+        printf(", scaled by %g", d->routed_scaling);
+    printf("%s%s\n", d->weight_on_input ? ", weight on the input" : "",
+           d->external_router ? "; the caller brings logits or ids" : "");
+}
+
+static void print_layer(const model *m) {
+    const moe_desc *d = &m->desc;
+    printf("layer        %d: hidden size %d, %s\n", m->index, d->hidden_size,
+           moe_dtype_name(d->dtype));
+    print_routing(d);
+    printf("experts      %d of width %d, %s, ", d->num_experts, d->intermediate_size,
+           moe_activation_name(d->activation));
+    if (d->latent_size)
+        printf("latent size %d, ", d->latent_size);
+    print_encoding(&d->weights);
+    if (d->shared_intermediate_size) {
+        printf("shared       width %d, %s", d->shared_intermediate_size,
+               d->shared_gate ? "gated, " : "");
+        print_encoding(&d->shared_weights);
+    }
+}
+
+/* A line for each run of ranks that need the same. */
+static void print_memory(const findings *f) {
+    const int32_t ranks = model_ranks(&f->model);
+    for (int32_t first = 0, last = 0; first < ranks; first = ++last) {
+        while (last + 1 < ranks && f->rank_bytes[last + 1] == f->rank_bytes[first])
+            last++;
+        printf("%-13s%.1f MB of weights", first ? "" : "memory",
+               1e-6 * (double)f->rank_bytes[first]);
+        if (last > first)
+            printf(" on each of ranks %d to %d", first, last);
+        else if (ranks > 1)
+            printf(" on rank %d", first);
+        puts("");
+    }
+}
+
+static void print_verdicts(const findings *f, bool selected) {
+    printf("\n%-13s%-20s%s\n", selected ? "tokens" : "passed over", "kernel", "why");
+    for (const moe_verdict *v = f->verdicts; v < f->verdicts + f->kernels; v++) {
+        char range[48] = "";
+        if (v->selected != selected)
+            continue;
+        if (selected && v->max_tokens == INT64_MAX)
+            (void)snprintf(range, sizeof range, "%lld and up", (long long)v->min_tokens);
+        else if (selected)
+            (void)snprintf(range, sizeof range, "%lld to %lld", (long long)v->min_tokens,
+                           (long long)v->max_tokens);
+        printf("%-13s%-20s%s%s\n", range, v->name, v->reason,
+               selected && !v->built ? " (not in this build)" : "");
+    }
+}
+
+static void print_table(const findings *f) {
+    const model *m = &f->model;
+    print_layer(m);
+    printf("device       %s", m->device.name);
+    if (m->device.index >= 0)
+        printf(" (cuda:%d, sm%d)", m->device.index, m->device.arch);
+    if (model_ranks(m) > 1)
+        printf(", %d %s-parallel ranks", model_ranks(m), m->desc.ep_size > 1 ? "expert" : "tensor");
+    printf("\nactivations  %s\n",
+           f->chosen.activation_precision == 8 ? "8 bits" : "16 bits or more");
+    print_memory(f);
+    print_verdicts(f, true);
+    print_verdicts(f, false);
+}
+
+exit_status explain_command(const options *o) {
+    findings f = {0};
+    const bool found = model_open(&f.model, o) && gather(&f);
+    if (found)
+        (o->json ? print_json : print_table)(&f);
+    free(f.verdicts);
+    free(f.rank_bytes);
+    model_close(&f.model);
+    return found ? DONE : FAILED;
+}

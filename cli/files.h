@@ -1,0 +1,19 @@
+/* Writing a file whole or not at all. */
+#ifndef CLI_FILES_H
+#define CLI_FILES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct piece {
+    const void *data;
+    size_t bytes;
+} piece;
+
+/* Refuses, before the work is done, a path that file_save could not write. */
+bool file_check(const char *path);
+
+/* On failure, whatever was at `path` is still there. */
+bool file_save(const char *path, const piece *pieces, int count);
+
+#endif

@@ -1,0 +1,3 @@
+#include "machine.h"
+
+const machine_ops *const cuda_ops = NULL;

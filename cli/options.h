@@ -1,0 +1,37 @@
+/* The command line, parsed. */
+#ifndef CLI_OPTIONS_H
+#define CLI_OPTIONS_H
+
+#include "moekit.h"
+
+#include <stdio.h>
+
+/* Bits, so that a flag can name the commands that take it. */
+enum { RUN = 1, EXPLAIN = 2, VERIFY = 4, BENCH = 8 };
+
+enum { MAX_TOKEN_COUNTS = 256, ANY_ENTRY = -1 };
+
+typedef struct token_list {
+    int32_t count;
+    int32_t tokens[MAX_TOKEN_COUNTS];
+} token_list;
+
+/* What was not given is 0 or NULL, unless it says otherwise. */
+typedef struct options {
+    const char *model, *input, *output, *csv;
+    const char *device, *arch, *backend, *quantization;
+    const char *formats, *shapes; /* lists with commas */
+    token_list tokens;
+    int32_t layer; /* or -1 */
+    int32_t ranks; /* or 1 */
+    int32_t entry; /* a moe_entry, or ANY_ENTRY */
+    int32_t dtype, precision, dummy, zipf;
+    bool expert_parallel, eager, batch_invariant, json, suite, help;
+} options;
+
+/* `words` follow the command's name and end with NULL. False means wrong usage. */
+bool options_parse(int command, char **words, options *o);
+
+void options_print_help(int command, FILE *to);
+
+#endif
