@@ -1,13 +1,30 @@
-# Each tests/test_*.c is one cmocka program, linked with everything in tests/support.
+# Each tests/test_*.c is one cmocka program, and may use anything in tests/support.
 find_library(CMOCKA cmocka REQUIRED)
+find_package(Threads REQUIRED)
 file(GLOB test_programs CONFIGURE_DEPENDS tests/test_*.c)
 file(GLOB test_support CONFIGURE_DEPENDS tests/support/*.c)
+
+add_library(support STATIC ${test_support})
+target_include_directories(support PUBLIC src tests)
+target_link_libraries(support PUBLIC static ${CMOCKA} Threads::Threads)
+target_compile_definitions(support PUBLIC $<$<BOOL:${MOEKIT_HAS_CUDA}>:MOEKIT_HAS_CUDA>)
+
+# These take a device as their first argument. `ctest -L gpu` runs them on the GPU.
+set(device_programs test_kernels test_routing test_weights test_failure_modes)
+
 foreach(source ${test_programs})
   get_filename_component(name ${source} NAME_WE)
-  add_executable(${name} ${source} ${test_support})
-  target_include_directories(${name} PRIVATE src tests)
-  target_link_libraries(${name} PRIVATE static ${CMOCKA})
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE support)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
-  add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+  if(name IN_LIST device_programs)
+    add_test(NAME ${name}.cpu COMMAND ${name} cpu)
+    add_test(NAME ${name}.cuda COMMAND ${name} cuda)
+    # Threads that spin would starve whatever else the machine is running.
+    set_tests_properties(${name}.cpu PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+    set_tests_properties(${name}.cuda PROPERTIES LABELS gpu RESOURCE_LOCK gpu SKIP_RETURN_CODE 77)
+  else()
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+  endif()
 endforeach()

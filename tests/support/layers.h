@@ -1,0 +1,50 @@
+/* Descriptions to test, and a walk over the kernels that can run one. */
+#ifndef MOE_TESTS_SUPPORT_LAYERS_H
+#define MOE_TESTS_SUPPORT_LAYERS_H
+
+#include "support/chance.h"
+#include "support/suite.h"
+
+enum { MAIN_ENCODINGS = 12, ALL_ENCODINGS = 44, DUMMY_SEED = 7 };
+
+/* The first MOE_FORMATS are one of each format, in order. The first MAIN_ENCODINGS add what else
+ * needs code of its own in a kernel. */
+extern const moe_encoding encodings[ALL_ENCODINGS];
+
+/* BF16 SwiGLU experts with renormalised softmax routing. */
+moe_desc plain_layer(int32_t hidden, int32_t width, int32_t experts, int32_t top_k);
+
+/* Sets parameters with which the activation's clamps and bends matter. */
+void set_activation(moe_desc *desc, moe_activation activation);
+
+/* Draws the number of experts, top_k and every routing parameter. */
+void draw_routing(moe_desc *desc, chance *c, int32_t most_experts, int32_t most_top_k);
+
+/* Each turn is a case: one kernel, at one of the precisions that differ for it (or just the one
+ * that the description asks for), with a layer that has no weights yet.
+ *
+ *     for (walk w = walk_over("label", &desc); walk_next(&w);)
+ *
+ * The loop must run to its end. */
+typedef struct walk {
+    moe_layer *layer;
+    moe_desc desc; /* in normal form, with the kernel's name and the precision */
+    bool monolithic, reference;
+
+    const char *label;
+    moe_desc asked;
+    int32_t turn;
+    uint32_t precisions_seen;
+    bool served;
+} walk;
+
+walk walk_over(const char *label, const moe_desc *desc);
+bool walk_next(walk *w);
+
+/* As walk_next, with dummy weights. */
+bool walk_next_loaded(walk *w);
+
+/* Whether the layer's kernels take this entry, with logits of this type. */
+bool takes_entry(const moe_layer *layer, moe_entry entry, moe_dtype logits_dtype);
+
+#endif
