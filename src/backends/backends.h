@@ -4,9 +4,10 @@
 
 #include "core/kernel.h"
 
+extern const moe_kernel moe_cpu_modular;
 extern const moe_kernel moe_reference_modular;
 
 /* In order of preference, with a back end's kernels together. */
-#define MOE_KERNELS &moe_reference_modular
+#define MOE_KERNELS &moe_cpu_modular, &moe_reference_modular
 
 #endif

@@ -1,0 +1,166 @@
+/* The CPU back end's record, its workspace and the order of its stages.
+ *
+ * A token's output is the sum, in F32, of its experts' outputs in the order of their ids, and then
+ * the shared expert's. No sum depends on the threads or on the rest of the batch. */
+#include "backends/cpu/cpu.h"
+#include "backends/backends.h"
+#include "backends/cpu/parallel.h"
+
+#include <stdio.h>
+
+typedef struct scratch {
+    const moe_model *model;
+    const moe_call *call;
+    moe_cpu_routes routes;
+    int32_t *starts, *row_tokens;
+    float *row_weights;
+    float *sums; /* [H / PANEL, T, PANEL], over the router's copy of the hidden states */
+    void *bank;
+} scratch;
+
+static int64_t panels_of(const moe_model *model) {
+    return moe_ceil_div(model->routed.hidden, MOE_CPU_PANEL);
+}
+
+static scratch place(const moe_model *model, int64_t tokens, moe_arena *arena) {
+    const int64_t slots = tokens * model->desc.top_k;
+    const size_t per_slot = (size_t)slots * 4, per_token = (size_t)tokens * sizeof(float);
+    scratch s = {.model = model};
+    s.routes.ids = moe_arena_take(arena, per_slot);
+    s.routes.weights = moe_arena_take(arena, per_slot);
+    s.routes.gates = moe_arena_take(arena, per_token);
+    s.routes.logits = moe_arena_take(arena, per_token * model->desc.num_experts);
+    s.starts = moe_arena_take(arena, (model->routed.experts + 2) * sizeof *s.starts);
+    s.row_tokens = moe_arena_take(arena, per_slot);
+    s.row_weights = moe_arena_take(arena, per_slot);
+    s.routes.hidden = s.sums = moe_arena_take(arena, per_token * panels_of(model) * MOE_CPU_PANEL);
+    s.bank = moe_arena_take(arena, moe_max(moe_cpu_bank_scratch(&model->routed, slots),
+                                           moe_cpu_bank_scratch(&model->shared, tokens)));
+    return s;
+}
+
+static size_t workspace(const moe_model *model, int64_t tokens) {
+    moe_arena arena = {0};
+    place(model, tokens, &arena);
+    return arena.used;
+}
+
+static scratch begin(const moe_model *model, const moe_call *call) {
+    scratch s = place(model, call->tokens, &(moe_arena){.base = call->workspace});
+    s.call = call;
+    moe_cpu_route(model, call, &s.routes);
+    return s;
+}
+
+static moe_status route(const moe_model *model, const moe_pass *pass) {
+    begin(model, &pass->call);
+    return MOE_OK;
+}
+
+/* A stable counting sort. Counts are kept two places up, so that summing them gives cursors one
+ * place up, which end as the starts. */
+static moe_cpu_rows sort_rows(const scratch *s) {
+    const moe_bank *bank = &s->model->routed;
+    const int32_t k = s->model->desc.top_k, slots = (int32_t)s->call->tokens * k;
+    memset(s->starts, 0, (bank->experts + 2) * sizeof *s->starts);
+    for (int32_t slot = 0; slot < slots; slot++) {
+        const int32_t local = s->routes.ids[slot] - bank->first_expert;
+        if (local >= 0 && local < bank->experts)
+            s->starts[local + 2]++;
+    }
+    for (int32_t e = 0; e < bank->experts; e++)
+        s->starts[e + 2] += s->starts[e + 1];
+    for (int32_t slot = 0; slot < slots; slot++) {
+        const int32_t local = s->routes.ids[slot] - bank->first_expert;
+        if (local < 0 || local >= bank->experts)
+            continue;
+        const int32_t row = s->starts[local + 1]++;
+        s->row_tokens[row] = slot / k;
+        s->row_weights[row] = s->routes.weights[slot];
+    }
+    return (moe_cpu_rows){s->starts, s->row_tokens, s->row_weights};
+}
+
+static moe_cpu_rows every_token(const scratch *s) {
+    s->starts[0] = 0;
+    s->starts[1] = (int32_t)s->call->tokens;
+    for (int32_t t = 0; t < s->call->tokens; t++)
+        s->row_tokens[t] = t;
+    return (moe_cpu_rows){s->starts, s->row_tokens,
+                          s->model->router.shared_gate ? s->routes.gates : NULL};
+}
+
+static void clear_sums(const void *context, int64_t first, int64_t end) {
+    const scratch *s = context;
+    const int64_t panel = s->call->tokens * MOE_CPU_PANEL;
+    memset(s->sums + first * panel, 0, (size_t)((end - first) * panel) * sizeof *s->sums);
+}
+
+static void write_output(const void *context, int64_t first, int64_t end) {
+    const scratch *s = context;
+    const moe_cpu_stages *stages = moe_cpu_best_stages();
+    const moe_dtype dtype = s->model->desc.dtype;
+    const int64_t hidden = s->model->routed.hidden;
+    for (int64_t t = first; t < end; t++)
+        for (int64_t k = 0; k < hidden; k += MOE_CPU_PANEL)
+            stages->narrow(s->sums + k * s->call->tokens + t * MOE_CPU_PANEL,
+                           moe_min(MOE_CPU_PANEL, hidden - k),
+                           (uint8_t *)s->call->output + (t * hidden + k) * moe_dtype_size(dtype),
+                           dtype);
+}
+
+static moe_status forward(const moe_model *model, const moe_pass *pass) {
+    const moe_call *call = &pass->call;
+    const scratch s = begin(model, call);
+    const int64_t panels = panels_of(model), piece = sizeof(float[MOE_CPU_PANEL]);
+    if (model->shared.experts && model->router.shared_gate)
+        moe_cpu_gate_shared(model, call, &s.routes);
+    moe_cpu_run(&(moe_cpu_job){&s, panels, call->tokens * piece, clear_sums, NULL});
+    moe_cpu_rows rows = sort_rows(&s);
+    moe_cpu_run_bank(&model->routed, call, &rows, s.bank, s.sums);
+    if (model->shared.experts) {
+        rows = every_token(&s);
+        moe_cpu_run_bank(&model->shared, call, &rows, s.bank, s.sums);
+    }
+    moe_cpu_run(&(moe_cpu_job){&s, call->tokens, panels * piece, write_output, NULL});
+    return MOE_OK;
+}
+
+static bool built(const moe_device *device) {
+    (void)device;
+    return true;
+}
+
+static bool accepts(moe_bank *bank, const moe_device *device, int32_t precision,
+                    char reason[MOE_REASON_BYTES]) {
+    static const char *const activations[] = {
+        [MOE_CPU_F32] = "F32", [MOE_CPU_BF16_PAIRS] = "BF16", [MOE_CPU_INT8_QUADS] = "INT8"};
+    (void)device;
+    bank->activation_bits = precision == 8 ? 8 : 16;
+    const moe_cpu_engine *engine = moe_cpu_engine_for(bank);
+    if (engine)
+        (void)snprintf(reason, MOE_REASON_BYTES, "%s with %s activations", moe_cpu_isa_of(engine),
+                       activations[engine->arithmetic]);
+    else
+        (void)snprintf(reason, MOE_REASON_BYTES,
+                       "activation precision 8 means integer dot products here, which need int4, "
+                       "int8, mxfp4 or nvfp4 weights, and these are %s",
+                       bank->format.name);
+    return engine != NULL;
+}
+
+static size_t expert_bytes(const moe_bank *bank) {
+    return moe_cpu_layout_of(bank).bytes;
+}
+
+static const moe_backend cpu = {
+    .name = "cpu",
+    .built = built,
+    .accepts = accepts,
+    .expert_bytes = expert_bytes,
+    .pack = moe_cpu_pack,
+    .workspace = workspace,
+    .route = route,
+};
+
+const moe_kernel moe_cpu_modular = {"cpu.modular", &cpu, NULL, forward};

@@ -1,0 +1,214 @@
+/* Takes a bank's rows through their experts.
+ *
+ * Rows go in waves, so that the scratch is bounded and stays in cache. A wave has four stages,
+ * each shared among the threads: gather, up with the activation, down, and combine. */
+#include "backends/cpu/cpu.h"
+#include "backends/cpu/parallel.h"
+
+#include <stdalign.h>
+
+enum {
+    WAVE_ROWS = 512,
+    RUN_ROWS = 256,      /* a thread takes at most about this many rows x panels at once */
+    GATHER_COLUMNS = 512 /* at a time */
+};
+
+/* Some of one expert's rows: as many as one product takes. */
+typedef struct segment {
+    const moe_cpu_expert *expert;
+    int32_t first, rows; /* in the wave */
+} segment;
+
+typedef struct wave {
+    const moe_bank *bank;
+    const moe_call *call;
+    const moe_cpu_stages *stages;
+    moe_cpu_layout layout;
+    float *sums;
+
+    int32_t segment_count, rows;
+    const int32_t *tokens;
+    const float *input_weights, *output_weights; /* either may be NULL */
+
+    segment *segments;
+    moe_cpu_operand inputs, features; /* the segments' operands, one after another */
+    float *outputs;                   /* [panels, rows, PANEL], over the inputs' values */
+} wave;
+
+static size_t value_bytes(const moe_cpu_matrix *m, int64_t rows) {
+    return (size_t)(rows * m->columns * (4 / m->engine->arithmetic));
+}
+
+static size_t block_count(const moe_cpu_matrix *m, int64_t rows) {
+    return (size_t)(rows * (m->columns / m->block));
+}
+
+static void place(wave *w, int64_t rows, moe_arena *arena) {
+    const moe_cpu_matrix *up = &w->layout.up, *down = &w->layout.down;
+    rows = moe_min(rows, WAVE_ROWS);
+    w->segments = moe_arena_take(arena, (size_t)rows * sizeof *w->segments);
+    w->outputs = moe_arena_take(arena, (size_t)rows * down->panels * MOE_CPU_PANEL * sizeof(float));
+    w->inputs.values = (uint8_t *)w->outputs;
+    w->inputs.blocks = moe_arena_take(arena, block_count(up, rows) * sizeof(moe_cpu_block));
+    w->features.values = moe_arena_take(arena, value_bytes(down, rows));
+    w->features.blocks = moe_arena_take(arena, block_count(down, rows) * sizeof(moe_cpu_block));
+}
+
+size_t moe_cpu_bank_scratch(const moe_bank *bank, int64_t rows) {
+    moe_arena arena = {0};
+    if (bank->experts)
+        place(&(wave){.layout = moe_cpu_layout_of(bank)}, rows, &arena);
+    return arena.used;
+}
+
+static moe_cpu_operand operand_of(const moe_cpu_matrix *m, const moe_cpu_operand *all,
+                                  const segment *s) {
+    return (moe_cpu_operand){all->values + value_bytes(m, s->first),
+                             all->blocks + block_count(m, s->first), s->rows};
+}
+
+/* `count` columns of a token's hidden state, in the order in which the expert reads them. */
+static void read_columns(const wave *w, const moe_cpu_expert *expert, int64_t token, int64_t first,
+                         int64_t count, float *values) {
+    const moe_dtype dtype = w->bank->dtype;
+    const size_t size = moe_dtype_size(dtype);
+    const uint8_t *row = (const uint8_t *)w->call->hidden + token * w->bank->hidden * size;
+    if (!w->bank->encoding.act_order) {
+        w->stages->widen(row + first * size, dtype, count, values);
+    } else if (dtype == MOE_F32) {
+        for (int64_t k = 0; k < count; k++)
+            values[k] = moe_load_float(row, MOE_F32, expert->input_order[first + k]);
+    } else {
+        uint16_t codes[GATHER_COLUMNS];
+        for (int64_t k = 0; k < count; k++)
+            codes[k] = (uint16_t)moe_load_u16(row, expert->input_order[first + k]);
+        w->stages->widen(codes, dtype, count, values);
+    }
+}
+
+static void gather_row(const wave *w, const segment *s, int64_t row) {
+    alignas(MOE_CPU_LINE) float values[GATHER_COLUMNS];
+    const moe_cpu_matrix *m = &w->layout.up;
+    const moe_cpu_operand input = operand_of(m, &w->inputs, s);
+    for (int64_t first = 0; first < m->columns; first += GATHER_COLUMNS) {
+        const int64_t padded = moe_min(GATHER_COLUMNS, m->columns - first);
+        const int64_t count = moe_min(padded, w->bank->hidden - first);
+        read_columns(w, s->expert, w->tokens[row], first, count, values);
+        memset(values + count, 0, (size_t)(padded - count) * sizeof *values);
+        m->engine->encode(m, &input, row - s->first, first, padded, values);
+    }
+}
+
+static void gather(const void *context, int64_t first, int64_t end) {
+    const wave *w = context;
+    const segment *s = w->segments;
+    for (int64_t row = first; row < end; row++) {
+        while (row >= s->first + s->rows)
+            s++;
+        gather_row(w, s, row);
+    }
+}
+
+static void project(const wave *w, const moe_cpu_matrix *m, const segment *s, int64_t index,
+                    float *totals) {
+    const bool up = m == &w->layout.up;
+    const uint8_t *panel = (const uint8_t *)s->expert + m->offset + index * m->panel_bytes;
+    const moe_cpu_operand input = operand_of(m, up ? &w->inputs : &w->features, s);
+    moe_cpu_multiply(m, panel, &input, totals);
+    /* The product is linear, so a weight on the input can wait until here, and is not rounded. */
+    w->stages->finish(totals, s->rows, up ? s->expert->up_factors : s->expert->down_factors,
+                      up && w->input_weights ? w->input_weights + s->first : NULL,
+                      m->bias ? (const float *)(panel + moe_cpu_bias_offset(m)) : NULL);
+}
+
+/* In both projections an item is one panel for one segment. */
+static void project_up(const void *context, int64_t first, int64_t end) {
+    alignas(MOE_CPU_LINE) float totals[MOE_CPU_MAX_ROWS * MOE_CPU_PANEL];
+    const wave *w = context;
+    const moe_cpu_matrix *up = &w->layout.up, *down = &w->layout.down;
+    const int64_t width = w->bank->gated ? MOE_CPU_HALF_PANEL : MOE_CPU_PANEL;
+    for (int64_t item = first; item < end; item++) {
+        const segment *s = &w->segments[item / up->panels];
+        const int64_t panel = item % up->panels, feature = panel * width;
+        const moe_cpu_operand features = operand_of(down, &w->features, s);
+        project(w, up, s, panel, totals);
+        w->stages->activate(w->bank->activation, totals, s->rows);
+        for (int64_t row = 0; row < s->rows; row++)
+            down->engine->encode(down, &features, row, feature,
+                                 moe_min(width, down->columns - feature),
+                                 totals + row * MOE_CPU_PANEL);
+    }
+}
+
+static void project_down(const void *context, int64_t first, int64_t end) {
+    const wave *w = context;
+    const moe_cpu_matrix *down = &w->layout.down;
+    for (int64_t item = first; item < end; item++) {
+        const segment *s = &w->segments[item / down->panels];
+        const int64_t panel = item % down->panels;
+        project(w, down, s, panel, w->outputs + (panel * w->rows + s->first) * MOE_CPU_PANEL);
+    }
+}
+
+/* A run keeps to one segment, and is the shorter the more rows that has, so that no thread is
+ * left with much of a popular expert. */
+static int64_t longest_run(const wave *w, int64_t panels, int64_t first) {
+    return moe_min(panels - first % panels, RUN_ROWS / w->segments[first / panels].rows);
+}
+
+static int64_t longest_up_run(const void *context, int64_t first) {
+    const wave *w = context;
+    return longest_run(w, w->layout.up.panels, first);
+}
+
+static int64_t longest_down_run(const void *context, int64_t first) {
+    const wave *w = context;
+    return longest_run(w, w->layout.down.panels, first);
+}
+
+static void combine(const void *context, int64_t first, int64_t end) {
+    const wave *w = context;
+    for (int64_t panel = first; panel < end; panel++)
+        w->stages->combine(w->outputs + panel * w->rows * MOE_CPU_PANEL, w->rows, w->tokens,
+                           w->output_weights, w->sums + panel * w->call->tokens * MOE_CPU_PANEL);
+}
+
+/* Runs the wave, whose rows begin at `first`, and empties it. */
+static void run_wave(wave *w, const moe_cpu_rows *rows, int64_t first) {
+    const moe_cpu_matrix *up = &w->layout.up, *down = &w->layout.down;
+    const float *weights = rows->weights ? rows->weights + first : NULL;
+    const int64_t segments = w->segment_count, mean_rows = w->rows / segments;
+    w->tokens = rows->tokens + first;
+    w->input_weights = w->bank->weight_on_input ? weights : NULL;
+    w->output_weights = w->bank->weight_on_input ? NULL : weights;
+    moe_cpu_run(&(moe_cpu_job){w, w->rows, up->columns * (int64_t)sizeof(float), gather, NULL});
+    moe_cpu_run(&(moe_cpu_job){w, segments * up->panels, mean_rows * (int64_t)up->panel_bytes,
+                               project_up, longest_up_run});
+    moe_cpu_run(&(moe_cpu_job){w, segments * down->panels, mean_rows * (int64_t)down->panel_bytes,
+                               project_down, longest_down_run});
+    moe_cpu_run(&(moe_cpu_job){w, down->panels, w->rows * (int64_t)sizeof(float[MOE_CPU_PANEL]),
+                               combine, NULL});
+    w->segment_count = w->rows = 0;
+}
+
+void moe_cpu_run_bank(const moe_bank *bank, const moe_call *call, const moe_cpu_rows *rows,
+                      void *scratch, float *sums) {
+    const int32_t total = rows->starts[bank->experts];
+    if (!total)
+        return;
+    wave w = {bank, call, moe_cpu_best_stages(), moe_cpu_layout_of(bank), .sums = sums};
+    place(&w, total, &(moe_arena){.base = scratch});
+    for (int32_t e = 0, row = 0; e < bank->experts; e++) {
+        const moe_cpu_expert *expert = (moe_cpu_expert *)(bank->packed + e * bank->expert_bytes);
+        while (row < rows->starts[e + 1]) {
+            const int32_t left = rows->starts[e + 1] - row;
+            const int32_t count = (int32_t)moe_ceil_div(left, moe_ceil_div(left, MOE_CPU_MAX_ROWS));
+            if (w.rows + count > WAVE_ROWS)
+                run_wave(&w, rows, row - w.rows);
+            w.segments[w.segment_count++] = (segment){expert, w.rows, count};
+            w.rows += count;
+            row += count;
+        }
+    }
+    run_wave(&w, rows, total - w.rows);
+}

@@ -1,0 +1,68 @@
+#include "backends/cpu/isa.h"
+
+static moe_cpu_scales scales_of(const moe_bank *bank) {
+    switch (bank->format.scale) {
+    case MOE_SCALE_NONE: return MOE_SCALES_NONE;
+    case MOE_SCALE_E8M0: return MOE_SCALES_E8M0;
+    case MOE_SCALE_E4M3: return MOE_SCALES_E4M3;
+    default: break;
+    }
+    if (bank->format.scale_rows > 1)
+        return MOE_SCALES_BLOCK;
+    const moe_dtype dtype = bank->encoding.scale_dtype;
+    return dtype == MOE_BF16 ? MOE_SCALES_BF16 : dtype == MOE_F16 ? MOE_SCALES_F16 : MOE_SCALES_F32;
+}
+
+static float unit_of(const moe_cpu_matrix *m) {
+    const moe_cpu_arithmetic arithmetic = m->engine->arithmetic;
+    const float scales = m->scales == MOE_SCALES_E4M3 ? MOE_CPU_E4M3_UNIT : 1.0f;
+    if (m->codec == MOE_CODEC_E4M3 && arithmetic == MOE_CPU_F32)
+        return scales * MOE_CPU_E4M3_UNIT;
+    /* Twice an E2M1 value is an integer. */
+    return m->codec == MOE_CODEC_E2M1 && arithmetic == MOE_CPU_INT8_QUADS ? scales / 2 : scales;
+}
+
+static moe_cpu_matrix matrix_of(const moe_bank *bank, int64_t panels, int32_t columns) {
+    static const int32_t bytes_per_lane[] = {
+        [MOE_SCALES_F32] = 4,  [MOE_SCALES_BF16] = 2, [MOE_SCALES_F16] = 2,
+        [MOE_SCALES_E8M0] = 1, [MOE_SCALES_E4M3] = 1, [MOE_SCALES_BLOCK] = 1};
+    moe_cpu_matrix m = {
+        .engine = moe_cpu_engine_for(bank),
+        .codec = moe_cpu_codec_of(&bank->format),
+        .scales = scales_of(bank),
+        .zeros = bank->encoding.zero_points,
+        /* E4M3's NaN is decoded as a number, so the packer moves it to the row's bias. */
+        .bias = bank->bias || bank->format.element == MOE_ELEMENT_E4M3,
+        .bits = bank->format.bits,
+        .panels = (int32_t)panels,
+        .columns = (int32_t)moe_round_up(columns, MOE_CPU_BLOCK),
+        .group = bank->format.scale_cols,
+    };
+    const int32_t depth = (int32_t)m.engine->arithmetic;
+    const int32_t longest =
+        depth == MOE_CPU_INT8_QUADS ? MOE_CPU_BLOCK : MOE_CPU_CHUNK_WORDS * depth;
+    /* The largest power of two that divides the group also divides a chunk, or is one. */
+    m.span = (int32_t)moe_min(m.group & -m.group, longest);
+    m.block = (int32_t)moe_min(m.span, MOE_CPU_BLOCK);
+    m.scale_bytes = bytes_per_lane[m.scales] * MOE_CPU_PANEL;
+    m.header_bytes = m.scale_bytes + (m.zeros ? MOE_CPU_PANEL : 0);
+    m.panel_bytes = (size_t)moe_ceil_div(m.columns, m.group) * m.header_bytes +
+                    moe_cpu_code_bytes(&m, m.columns) +
+                    (m.bias ? MOE_CPU_PANEL * sizeof(float) : 0);
+    m.unit = unit_of(&m);
+    return m;
+}
+
+moe_cpu_layout moe_cpu_layout_of(const moe_bank *bank) {
+    const int32_t features = bank->gated ? MOE_CPU_HALF_PANEL : MOE_CPU_PANEL;
+    const size_t order = bank->encoding.act_order ? (size_t)bank->hidden * sizeof(int32_t) : 0;
+    moe_cpu_layout layout = {
+        .up = matrix_of(bank, moe_ceil_div(bank->width, features), bank->hidden),
+        .down = matrix_of(bank, moe_ceil_div(bank->hidden, MOE_CPU_PANEL), bank->width),
+    };
+    layout.up.offset = (size_t)moe_round_up(sizeof(moe_cpu_expert) + order, MOE_CPU_LINE);
+    layout.down.offset = layout.up.offset + layout.up.panels * layout.up.panel_bytes;
+    layout.bytes = (size_t)moe_round_up(
+        layout.down.offset + layout.down.panels * layout.down.panel_bytes, 256);
+    return layout;
+}

@@ -1,0 +1,150 @@
+/* How an expert is packed, and how its inputs are laid out to meet it.
+ *
+ * A matrix is cut into panels of 64 outputs, one to a vector lane, so a product needs no sum
+ * across lanes and a panel is one sequential read:
+ *
+ *     panel  = group... [biases]
+ *     group  = [scales] [zero points] word...
+ *     word   = 32 bits of codes for each of the 64 lanes
+ *
+ * In a gated expert's first matrix, lanes 0 to 31 are gate rows and the rest are their up rows. */
+#ifndef MOE_BACKENDS_CPU_LAYOUT_H
+#define MOE_BACKENDS_CPU_LAYOUT_H
+
+#include "core/desc.h"
+
+enum {
+    MOE_CPU_PANEL = 64,
+    MOE_CPU_HALF_PANEL = MOE_CPU_PANEL / 2,
+    MOE_CPU_WORD_BYTES = MOE_CPU_PANEL * 4,
+    MOE_CPU_LINE = 64,        /* bytes in a cache line */
+    MOE_CPU_STEP = 16,        /* columns of an operand that lie together */
+    MOE_CPU_BLOCK = 32,       /* columns are padded to a multiple of this */
+    MOE_CPU_CHUNK_WORDS = 64, /* of expanded weights, which stay in the first-level cache */
+    MOE_CPU_MAX_ROWS = 126,   /* in one product, so that its totals fit on the stack */
+};
+
+/* What a lane multiplies. The value is the number of columns in 32 bits of an operand. */
+typedef enum moe_cpu_arithmetic {
+    MOE_CPU_F32 = 1,
+    MOE_CPU_BF16_PAIRS = 2,
+    MOE_CPU_INT8_QUADS = 4,
+} moe_cpu_arithmetic;
+
+/* What a word holds. */
+typedef enum moe_cpu_codec {
+    MOE_CODEC_BF16,
+    MOE_CODEC_F16,
+    MOE_CODEC_E4M3,
+    MOE_CODEC_E2M1,
+    MOE_CODEC_INT4, /* integer codes are unsigned for INT8_QUADS, else centred and signed */
+    MOE_CODEC_INT8,
+    MOE_CODEC_EXPANDED, /* any of them, decoded for the arithmetic */
+    MOE_CODECS
+} moe_cpu_codec;
+
+typedef enum moe_cpu_scales {
+    MOE_SCALES_NONE,
+    MOE_SCALES_F32,
+    MOE_SCALES_BF16,
+    MOE_SCALES_F16,
+    MOE_SCALES_E8M0,
+    MOE_SCALES_E4M3,
+    MOE_SCALES_BLOCK, /* one F32 for each half of the panel */
+} moe_cpu_scales;
+
+typedef struct moe_cpu_matrix {
+    const struct moe_cpu_engine *engine;
+    moe_cpu_codec codec;
+    moe_cpu_scales scales;
+    bool zeros, bias; /* zero points are bytes, centred and signed */
+    int32_t bits, panels;
+    int32_t columns; /* padded */
+    int32_t group;   /* columns that share a scale */
+    /* Columns whose products are summed before they are scaled and added to the total. Every
+     * kernel cuts the sum at the same places, which is why bits do not depend on the batch. */
+    int32_t span;
+    int32_t block; /* columns of the operand that share a moe_cpu_block */
+    int32_t scale_bytes, header_bytes;
+    size_t panel_bytes, offset; /* the first panel's, in the expert */
+    float unit;                 /* makes up for the power of two that decoding leaves out */
+} moe_cpu_matrix;
+
+typedef struct moe_cpu_layout {
+    moe_cpu_matrix up, down;
+    size_t bytes;
+} moe_cpu_layout;
+
+/* An expert begins with this. Its panels follow. */
+typedef struct moe_cpu_expert {
+    float up_factors[2], down_factors[2]; /* multiply the totals of each half of a panel */
+    int32_t input_order[];                /* with act-order */
+} moe_cpu_expert;
+
+/* Facts about a block of one input row. */
+typedef struct moe_cpu_block {
+    float sum;     /* of the stored values, for zero points */
+    float scale;   /* INT8_QUADS only */
+    int32_t start; /* INT8_QUADS only: cancels the offset of unsigned codes */
+} moe_cpu_block;
+
+/* The input of one product: values [columns / STEP, rows, STEP] in the arithmetic's type, and
+ * blocks [columns / block, rows]. */
+typedef struct moe_cpu_operand {
+    uint8_t *values;
+    moe_cpu_block *blocks;
+    int64_t rows;
+} moe_cpu_operand;
+
+/* It depends on the processor, through the engine that suits the bank. */
+moe_cpu_layout moe_cpu_layout_of(const moe_bank *bank);
+
+static inline moe_cpu_codec moe_cpu_codec_of(const moe_format_info *format) {
+    switch (format->element) {
+    case MOE_ELEMENT_BF16: return MOE_CODEC_BF16;
+    case MOE_ELEMENT_F16: return MOE_CODEC_F16;
+    case MOE_ELEMENT_E4M3: return MOE_CODEC_E4M3;
+    case MOE_ELEMENT_E2M1: return MOE_CODEC_E2M1;
+    default: return format->bits == 4 ? MOE_CODEC_INT4 : MOE_CODEC_INT8;
+    }
+}
+
+static inline int moe_cpu_code_bits(moe_cpu_codec codec) {
+    return codec <= MOE_CODEC_F16 ? 16 : codec == MOE_CODEC_E2M1 || codec == MOE_CODEC_INT4 ? 4 : 8;
+}
+
+/* Whether a word holds each column's 64 codes side by side, as widening loads want them, rather
+ * than each lane's codes in 32 bits of its own. */
+static inline bool moe_cpu_is_planar(moe_cpu_arithmetic arithmetic, moe_cpu_codec codec) {
+    return arithmetic == MOE_CPU_F32 &&
+           (codec == MOE_CODEC_F16 || codec == MOE_CODEC_E4M3 || codec == MOE_CODEC_INT8);
+}
+
+/* Where a code begins in its word, in bits. Columns that one instruction multiplies are spread
+ * evenly over the lane, so that one shift brings them all into place. */
+static inline int moe_cpu_code_position(moe_cpu_arithmetic arithmetic, moe_cpu_codec codec,
+                                        int lane, int column) {
+    const int bits = moe_cpu_code_bits(codec), depth = (int)arithmetic;
+    if (moe_cpu_is_planar(arithmetic, codec))
+        return (column * MOE_CPU_PANEL + lane) * bits;
+    return lane * 32 + column % depth * (32 / depth) + column / depth * bits;
+}
+
+static inline size_t moe_cpu_code_bytes(const moe_cpu_matrix *m, int64_t columns) {
+    return (size_t)(columns * m->bits * (MOE_CPU_PANEL / 8));
+}
+
+/* Offsets in a panel: of the scales that apply to `column`, and of the word that it begins. */
+static inline size_t moe_cpu_header_offset(const moe_cpu_matrix *m, int32_t column) {
+    return (size_t)(column / m->group) * (m->header_bytes + moe_cpu_code_bytes(m, m->group));
+}
+
+static inline size_t moe_cpu_word_offset(const moe_cpu_matrix *m, int32_t column) {
+    return (size_t)(column / m->group + 1) * m->header_bytes + moe_cpu_code_bytes(m, column);
+}
+
+static inline size_t moe_cpu_bias_offset(const moe_cpu_matrix *m) {
+    return m->panel_bytes - MOE_CPU_PANEL * sizeof(float);
+}
+
+#endif

@@ -1,0 +1,65 @@
+/* One panel's product: the loops around the microkernels. */
+#include "backends/cpu/cpu.h"
+
+#include <stdalign.h>
+
+/* How far prefetches run ahead of a kernel that reads each weight once. */
+enum { STREAM_DISTANCE = 3072 };
+
+static moe_cpu_tile tile_at(const moe_cpu_matrix *m, const uint8_t *panel,
+                            const moe_cpu_operand *input, int32_t first, int32_t columns) {
+    const int64_t value_bytes = 4 / m->engine->arithmetic;
+    const size_t start = moe_cpu_word_offset(m, first);
+    return (moe_cpu_tile){
+        .matrix = m,
+        .columns = columns,
+        .words = panel + start,
+        .header = panel + moe_cpu_header_offset(m, first),
+        .left_in_group = m->group - first % m->group,
+        .input = {input->values + first * input->rows * value_bytes,
+                  input->blocks + first / m->block * input->rows, input->rows},
+        .ahead = panel + start + STREAM_DISTANCE,
+        .ahead_bytes = (int32_t)(moe_cpu_word_offset(m, first + columns) - start),
+    };
+}
+
+/* Deals the rows evenly to as few tiles as will hold them. Each prefetches its share. */
+static void multiply_rows(moe_cpu_tile tile, moe_cpu_codec codec) {
+    const moe_cpu_engine *engine = tile.matrix->engine;
+    const int32_t rows = (int32_t)tile.input.rows, most = engine->tile_rows[codec];
+    const int32_t tiles = (rows + most - 1) / most, fewest = rows / tiles, taller = rows % tiles;
+    tile.ahead_bytes /= tiles;
+    for (int32_t i = 0; i < tiles; i++) {
+        tile.rows = fewest + (i < taller);
+        engine->multiply[codec](&tile);
+        tile.input.values += (ptrdiff_t)tile.rows * MOE_CPU_STEP * (4 / engine->arithmetic);
+        tile.input.blocks += tile.rows;
+        tile.totals += (ptrdiff_t)tile.rows * MOE_CPU_PANEL;
+        tile.ahead += tile.ahead_bytes;
+    }
+}
+
+void moe_cpu_multiply(const moe_cpu_matrix *m, const uint8_t *panel, const moe_cpu_operand *input,
+                      float *totals) {
+    alignas(MOE_CPU_LINE) uint8_t expanded[MOE_CPU_CHUNK_WORDS * MOE_CPU_WORD_BYTES];
+    const moe_cpu_engine *engine = m->engine;
+    const int32_t direct_rows = engine->tile_rows[m->codec];
+    const bool streams = input->rows <= direct_rows;
+    /* Decoding twice is cheaper than storing the result and loading it back. */
+    const bool expands = input->rows > 2 * (int64_t)direct_rows &&
+                         direct_rows < engine->tile_rows[MOE_CODEC_EXPANDED];
+    const int32_t chunk = streams ? m->columns : MOE_CPU_CHUNK_WORDS * (int32_t)engine->arithmetic;
+    memset(totals, 0, (size_t)input->rows * MOE_CPU_PANEL * sizeof *totals);
+    for (int32_t first = 0; first < m->columns; first += chunk) {
+        moe_cpu_tile tile =
+            tile_at(m, panel, input, first, (int32_t)moe_min(chunk, m->columns - first));
+        tile.totals = totals;
+        if (!streams)
+            tile.ahead += tile.ahead_bytes;
+        if (expands) {
+            engine->expand(&tile, expanded);
+            tile.words = expanded;
+        }
+        multiply_rows(tile, expands ? MOE_CODEC_EXPANDED : m->codec);
+    }
+}

@@ -1,0 +1,150 @@
+/* Writes an expert's panels. */
+#include "backends/cpu/cpu.h"
+#include "formats/view.h"
+
+/* The rows of one matrix that fill half a panel. Any after `rows` are padding, and hold zeros. */
+typedef struct half_panel {
+    const moe_cpu_matrix *matrix;
+    const moe_view *view;
+    uint8_t *panel;
+    int32_t first_lane, first_row, rows;
+} half_panel;
+
+typedef uint32_t code_block[MOE_CPU_HALF_PANEL][MOE_CPU_BLOCK];
+
+/* The code that stands for 0. */
+static uint32_t centre_of(const moe_format_info *format) {
+    return format->element == MOE_ELEMENT_INT ? 1U << (format->bits - 1) : 0;
+}
+
+static void put_scale(moe_cpu_scales kind, uint8_t *header, int32_t lane, float scale) {
+    switch (kind) {
+    case MOE_SCALES_NONE: break;
+    case MOE_SCALES_F32: moe_store_float(header, MOE_F32, lane, scale); break;
+    case MOE_SCALES_BF16: moe_store_float(header, MOE_BF16, lane, scale); break;
+    case MOE_SCALES_F16: moe_store_float(header, MOE_F16, lane, scale); break;
+    case MOE_SCALES_E8M0: header[lane] = moe_e8m0_encode_up(scale); break;
+    case MOE_SCALES_E4M3: header[lane] = moe_e4m3_encode(scale); break;
+    case MOE_SCALES_BLOCK:
+        if (lane % MOE_CPU_HALF_PANEL == 0)
+            moe_store_float(header, MOE_F32, lane / MOE_CPU_HALF_PANEL, scale);
+        break;
+    }
+}
+
+static void pack_header(const half_panel *h, int32_t column) {
+    const moe_cpu_matrix *m = h->matrix;
+    uint8_t *header = h->panel + moe_cpu_header_offset(m, column);
+    for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++) {
+        const bool real = i < h->rows && column < h->view->cols;
+        const int32_t n = h->first_row + i, lane = h->first_lane + i;
+        put_scale(m->scales, header, lane, real ? moe_view_scale(h->view, n, column) : 1.0f);
+        if (m->zeros)
+            header[m->scale_bytes + lane] =
+                real ? (uint8_t)(moe_view_zero(h->view, n, column) - centre_of(&h->view->format))
+                     : 0;
+    }
+}
+
+static void pack_biases(const half_panel *h) {
+    float *bias = (float *)(h->panel + moe_cpu_bias_offset(h->matrix)) + h->first_lane;
+    for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++)
+        bias[i] = i < h->rows ? moe_view_bias(h->view, h->first_row + i) : 0.0f;
+}
+
+static void read_codes(const half_panel *h, int32_t first, code_block codes) {
+    const moe_view view = *h->view;
+    const int32_t columns = (int32_t)moe_min(MOE_CPU_BLOCK, view.cols - first);
+    for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++)
+        for (int32_t k = 0; k < MOE_CPU_BLOCK; k++)
+            codes[i][k] = i < h->rows && k < columns
+                              ? moe_view_code(&view, h->first_row + i, first + k)
+                              : centre_of(&view.format);
+}
+
+static void move_nans_to_biases(const half_panel *h, code_block codes) {
+    float *bias = (float *)(h->panel + moe_cpu_bias_offset(h->matrix)) + h->first_lane;
+    for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++) {
+        uint32_t carries = 0; /* only 0x7f carries into the top bit */
+        for (int32_t k = 0; k < MOE_CPU_BLOCK; k++)
+            carries |= (codes[i][k] & 0x7f) + 1;
+        if (carries & 0x80)
+            bias[i] = NAN;
+    }
+}
+
+/* `first` is the word's first column within the block. */
+static void write_word(const half_panel *h, code_block codes, int32_t first, uint8_t *word) {
+    const moe_cpu_matrix *m = h->matrix;
+    const moe_cpu_arithmetic arithmetic = m->engine->arithmetic;
+    const uint32_t flip = arithmetic == MOE_CPU_INT8_QUADS ? 0 : centre_of(&h->view->format);
+    uint32_t lanes[MOE_CPU_HALF_PANEL] = {0};
+    const bool planar = moe_cpu_is_planar(arithmetic, m->codec);
+    for (int32_t k = 0; k < 32 / m->bits; k++) {
+        const int position = moe_cpu_code_position(arithmetic, m->codec, h->first_lane, k);
+        uint8_t *plane = word + position / 8;
+        for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++) {
+            const uint32_t code = codes[i][first + k] ^ flip;
+            if (!planar)
+                lanes[i] |= code << position % 32;
+            else if (m->bits == 8)
+                plane[i] = (uint8_t)code;
+            else
+                ((uint16_t *)plane)[i] = (uint16_t)code;
+        }
+    }
+    if (!planar)
+        memcpy(word + h->first_lane * sizeof *lanes, lanes, sizeof lanes);
+}
+
+static void pack_half(const half_panel *h) {
+    const moe_cpu_matrix *m = h->matrix;
+    if (m->bias)
+        pack_biases(h);
+    for (int32_t column = 0; column < m->columns; column += m->group)
+        pack_header(h, column);
+    for (int32_t first = 0; first < m->columns; first += MOE_CPU_BLOCK) {
+        code_block codes;
+        read_codes(h, first, codes);
+        if (m->codec == MOE_CODEC_E4M3)
+            move_nans_to_biases(h, codes);
+        for (int32_t k = 0; k < MOE_CPU_BLOCK; k += 32 / m->bits)
+            write_word(h, codes, k, h->panel + moe_cpu_word_offset(m, first + k));
+    }
+}
+
+/* The halves of a panel are the same rows of two views, or successive rows of one. */
+static void pack_panel(const moe_cpu_matrix *m, const moe_view *const views[2], int32_t panel,
+                       uint8_t *expert) {
+    for (int32_t half = 0; half < 2; half++) {
+        const int32_t first_row =
+            (views[0] == views[1] ? 2 * panel + half : panel) * MOE_CPU_HALF_PANEL;
+        pack_half(&(half_panel){m, views[half], expert + m->offset + panel * m->panel_bytes,
+                                half * MOE_CPU_HALF_PANEL, first_row,
+                                views[half]->rows - first_row});
+    }
+}
+
+moe_status moe_cpu_pack(const moe_bank *bank, const moe_expert_views *views, uint8_t *packed,
+                        void *stream) {
+    (void)stream;
+    const moe_cpu_layout layout = moe_cpu_layout_of(bank);
+    const moe_view *up = &views->matrix[MOE_UP], *down = &views->matrix[MOE_DOWN];
+    const moe_view *const ups[2] = {bank->gated ? &views->matrix[MOE_GATE] : up, up};
+    const moe_view *const downs[2] = {down, down};
+    moe_cpu_expert *expert = (moe_cpu_expert *)packed;
+    for (int half = 0; half < 2; half++) {
+        expert->up_factors[half] = ups[half]->global_scale * layout.up.unit;
+        expert->down_factors[half] = down->global_scale * layout.down.unit;
+    }
+    if (up->col_order)
+        memcpy(expert->input_order, up->col_order, (size_t)bank->hidden * sizeof(int32_t));
+#pragma omp parallel for schedule(dynamic)
+    for (int32_t i = 0; i < layout.up.panels + layout.down.panels; i++) {
+        if (i < layout.up.panels)
+            pack_panel(&layout.up, ups, i, packed);
+        else
+            pack_panel(&layout.down, downs, i - layout.up.panels, packed);
+    }
+    return MOE_OK;
+}

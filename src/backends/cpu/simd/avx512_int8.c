@@ -1,0 +1,19 @@
+#ifdef __x86_64__
+#include "backends/cpu/simd/avx512.h"
+
+enum { SIGNED_BYTES = false };
+
+INLINE vbits look_up(const uint8_t table[16], vbits indices) {
+    const __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (vbits)_mm512_shuffle_epi8(repeated, (__m512i)indices);
+}
+
+INLINE vbits dot(moe_cpu_codec codec, vbits sums, vbits weights, vbits input) {
+    (void)codec;
+    return (vbits)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)input);
+}
+
+#include "backends/cpu/simd/int8.h"
+
+const moe_cpu_engine moe_avx512_int8 = ENGINE;
+#endif

@@ -1,0 +1,9 @@
+#include "backends/cpu/simd/generic.h"
+
+enum { TILE_ROWS = 4, DECODING_ROWS = 1, WIDE_ROWS = 1 };
+
+#include "backends/cpu/simd/f32.h"
+#include "backends/cpu/simd/stages.h"
+
+const moe_cpu_engine moe_generic_f32 = ENGINE;
+const moe_cpu_stages moe_generic_stages = STAGES;

@@ -1,0 +1,27 @@
+#include "backends/cpu/simd/generic.h"
+
+enum { TILE_ROWS = 3, DECODING_ROWS = 1, WIDE_ROWS = 0, SIGNED_BYTES = true };
+
+typedef uint8_t vbytes __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t vshort __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE vbits look_up(const uint8_t table[16], vbits indices) {
+    vbytes bytes = (vbytes)indices;
+    for (int i = 0; i < VECTOR_BYTES; i++)
+        bytes[i] = table[bytes[i]];
+    return (vbits)bytes;
+}
+
+/* An input is -128 only in a block that is not finite, so the sum of two products fits 16 bits. */
+INLINE vbits dot(moe_cpu_codec codec, vbits sums, vbits weights, vbits input) {
+    typedef uint16_t vhalves __attribute__((vector_size(VECTOR_BYTES)));
+    (void)codec;
+    const vshort even = ((vshort)(weights << 8) >> 8) * ((vshort)(input << 8) >> 8);
+    const vshort odd = ((vshort)weights >> 8) * ((vshort)input >> 8);
+    const vbits pairs = (vbits)((vhalves)even + (vhalves)odd);
+    return sums + (vbits)(((vint)(pairs << 16) >> 16) + ((vint)pairs >> 16));
+}
+
+#include "backends/cpu/simd/int8.h"
+
+const moe_cpu_engine moe_generic_int8 = ENGINE;

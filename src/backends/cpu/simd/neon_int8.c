@@ -1,0 +1,14 @@
+#ifdef __aarch64__
+#include "backends/cpu/simd/neon.h"
+
+enum { SIGNED_BYTES = true };
+
+INLINE vbits dot(moe_cpu_codec codec, vbits sums, vbits weights, vbits input) {
+    (void)codec;
+    return (vbits)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)input);
+}
+
+#include "backends/cpu/simd/int8.h"
+
+const moe_cpu_engine moe_neon_int8 = ENGINE;
+#endif

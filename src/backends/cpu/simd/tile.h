@@ -1,0 +1,309 @@
+/* The microkernel, written once for every arithmetic and instruction set.
+ *
+ * A tile holds a few rows by 2 or 4 vectors of partial sums in registers. It decodes a vector of
+ * weights, multiplies it by 32 bits of each row, repeated across the lanes, and at the end of a
+ * span scales the sums and adds them to the totals. The including file supplies:
+ *
+ *     ARITHMETIC, CODECS   as in moe_cpu_engine
+ *     TILE_ROWS            the most rows, up to 6, for weights that need no decoding
+ *     DECODING_ROWS        and for the others
+ *     WIDE_ROWS            the most rows that leave registers for 4 vectors
+ *     PLAIN_CODEC          a codec that needs no decoding, or MOE_CODEC_EXPANDED
+ *     decode(codec, word, lane, part)   the part'th vector of weights in a word, from `lane` on
+ *     dot(codec, sums, weights, input)  the new sums; all are 32 bits a lane
+ *     encode_block(matrix, values, count, to, stride)   stores a block, `stride` bytes a step */
+#ifndef MOE_BACKENDS_CPU_SIMD_TILE_H
+#define MOE_BACKENDS_CPU_SIMD_TILE_H
+
+enum {
+    DEPTH = ARITHMETIC,
+    STEP_BYTES = MOE_CPU_STEP * 4 / DEPTH,
+    STEP_PARTS = MOE_CPU_STEP / DEPTH,
+    INTEGER = DEPTH == (int)MOE_CPU_INT8_QUADS,
+    MAX_VECTORS = 4,
+};
+
+#define ROWS_OF(codec)                                                                             \
+    ((int)(codec) == (int)PLAIN_CODEC || (codec) == MOE_CODEC_EXPANDED ? TILE_ROWS : DECODING_ROWS)
+
+/* Constants, in each copy of the kernel. */
+typedef struct shape {
+    moe_cpu_codec codec;
+    int rows, vectors;
+} shape;
+
+typedef vbits partial_sums[TILE_ROWS][MAX_VECTORS];
+
+INLINE int parts_per_word(moe_cpu_codec codec) {
+    return codec == MOE_CODEC_EXPANDED ? 1 : 32 / moe_cpu_code_bits(codec) / DEPTH;
+}
+
+INLINE bool is_scaled(moe_cpu_codec codec) {
+    return codec > MOE_CODEC_F16;
+}
+
+/* Enough for a lone tile to ask for every line, with one more a step for the scales. Expanded
+ * weights have many tiles to share the work. */
+INLINE int prefetches_per_word(shape s) {
+    return s.codec == MOE_CODEC_EXPANDED ? 1 : (s.vectors * VECTOR_BYTES - 1) / MOE_CPU_LINE + 1;
+}
+
+INLINE int prefetches_per_step(shape s) {
+    return STEP_PARTS / parts_per_word(s.codec) * prefetches_per_word(s) + is_scaled(s.codec);
+}
+
+INLINE void prefetch(const uint8_t **ahead, int64_t pace, int count) {
+    UNROLL for (int i = 0; i < count; i++) {
+        __builtin_prefetch(*ahead);
+        *ahead += pace;
+    }
+}
+
+INLINE void multiply_word(shape s, const uint8_t *word, int lane, const uint8_t *values,
+                          partial_sums sums) {
+    UNROLL for (int part = 0; part < parts_per_word(s.codec); part++) {
+        vbits weights[MAX_VECTORS];
+        UNROLL for (int v = 0; v < s.vectors; v++) {
+            const int first = lane + v * LANES;
+            weights[v] = s.codec == MOE_CODEC_EXPANDED ? load_bits(word + first * sizeof(float))
+                                                       : decode(s.codec, word, first, part);
+        }
+        UNROLL for (int r = 0; r < s.rows; r++) {
+            const vbits input = repeat(moe_load_u32(values, r * STEP_PARTS + part));
+            UNROLL for (int v = 0; v < s.vectors; v++) {
+                sums[r][v] = dot(s.codec, sums[r][v], weights[v], input);
+            }
+        }
+    }
+}
+
+INLINE vfloat load_scale(moe_cpu_scales kind, const uint8_t *header, int lane) {
+    switch (kind) {
+    case MOE_SCALES_F32: return load_as(MOE_F32, header, lane);
+    case MOE_SCALES_BF16: return load_as(MOE_BF16, header, lane);
+    case MOE_SCALES_F16: return load_as(MOE_F16, header, lane);
+    case MOE_SCALES_E4M3: return load_e4m3(header + lane);
+    case MOE_SCALES_BLOCK: return (vfloat)repeat(moe_load_u32(header, lane / MOE_CPU_HALF_PANEL));
+    case MOE_SCALES_E8M0: {
+        const vint code = load_i8(header + lane) & 0xff;
+        return pick(code == 0, splat(0x1p-127f), (vfloat)(code << 23));
+    }
+    default: return splat(1.0f);
+    }
+}
+
+INLINE void load_scales_as(moe_cpu_scales kind, shape s, const uint8_t *header, int lane,
+                           vfloat scales[MAX_VECTORS]) {
+    UNROLL for (int v = 0; v < s.vectors; v++) {
+        scales[v] = load_scale(kind, header, lane + v * LANES);
+    }
+}
+
+/* One branch for all the vectors. */
+INLINE void load_scales(moe_cpu_scales kind, shape s, const uint8_t *header, int lane,
+                        vfloat scales[MAX_VECTORS]) {
+    switch (is_scaled(s.codec) ? kind : MOE_SCALES_NONE) {
+    case MOE_SCALES_F32: load_scales_as(MOE_SCALES_F32, s, header, lane, scales); break;
+    case MOE_SCALES_BF16: load_scales_as(MOE_SCALES_BF16, s, header, lane, scales); break;
+    case MOE_SCALES_F16: load_scales_as(MOE_SCALES_F16, s, header, lane, scales); break;
+    case MOE_SCALES_E8M0: load_scales_as(MOE_SCALES_E8M0, s, header, lane, scales); break;
+    case MOE_SCALES_E4M3: load_scales_as(MOE_SCALES_E4M3, s, header, lane, scales); break;
+    case MOE_SCALES_BLOCK: load_scales_as(MOE_SCALES_BLOCK, s, header, lane, scales); break;
+    default: load_scales_as(MOE_SCALES_NONE, s, header, lane, scales); break;
+    }
+}
+
+/* sum (code - zero) x input = sum code x input - zero x sum input. */
+INLINE void subtract_zeros(shape s, const moe_cpu_tile *t, int columns, int lane,
+                           partial_sums sums) {
+    const uint8_t *zeros = t->header + t->matrix->scale_bytes + lane;
+    UNROLL for (int r = 0; r < s.rows; r++) {
+        float sum = 0.0f;
+        for (int b = 0; b < (INTEGER ? 1 : columns / MOE_CPU_BLOCK); b++)
+            sum -= t->input.blocks[b * t->input.rows + r].sum;
+        UNROLL for (int v = 0; v < s.vectors; v++) {
+            const vfloat zero = to_float(load_i8(zeros + (ptrdiff_t)v * LANES));
+            sums[r][v] = (vbits)multiply_add(zero, splat(sum), (vfloat)sums[r][v]);
+        }
+    }
+}
+
+INLINE void add_to_totals(shape s, const moe_cpu_tile *t, int columns, int lane,
+                          partial_sums sums) {
+    vfloat scales[MAX_VECTORS];
+    UNROLL for (int i = 0; i < (INTEGER ? s.rows * s.vectors : 0); i++) {
+        vbits *sum = &sums[i / s.vectors][i % s.vectors];
+        *sum = (vbits)to_float((vint)*sum);
+    }
+    if (s.codec >= MOE_CODEC_INT4 && t->matrix->zeros)
+        subtract_zeros(s, t, columns, lane, sums);
+    load_scales(t->matrix->scales, s, t->header, lane, scales);
+    UNROLL for (int r = 0; r < s.rows; r++) {
+        const vfloat input_scale = splat(INTEGER ? t->input.blocks[r].scale : 1.0f);
+        UNROLL for (int v = 0; v < s.vectors; v++) {
+            float *total = &t->totals[r * MOE_CPU_PANEL + lane + v * LANES];
+            const vfloat scale = INTEGER ? scales[v] * input_scale : scales[v];
+            store(total, multiply_add((vfloat)sums[r][v], scale, load(total)));
+        }
+    }
+}
+
+/* The first `columns` of the tile, for the vectors from `lane` on. */
+INLINE void multiply_span(shape s, moe_cpu_tile *t, int columns, int lane, int64_t pace) {
+    const int parts = parts_per_word(s.codec);
+    const uint8_t *word = t->words, *values = t->input.values;
+    partial_sums sums;
+    UNROLL for (int r = 0; r < s.rows; r++) {
+        UNROLL for (int v = 0; v < s.vectors; v++) {
+            sums[r][v] = repeat(INTEGER ? (uint32_t)t->input.blocks[r].start : 0);
+        }
+    }
+    int left = columns;
+    do {
+        prefetch(&t->ahead, pace, is_scaled(s.codec));
+        _Pragma("GCC unroll 2") for (int part = 0; part < STEP_PARTS; part += parts) {
+            prefetch(&t->ahead, pace, prefetches_per_word(s));
+            multiply_word(s, word, lane, values + part * sizeof(uint32_t), sums);
+            word += MOE_CPU_WORD_BYTES;
+        }
+        values += t->input.rows * STEP_BYTES;
+    } while ((left -= MOE_CPU_STEP) > 0);
+    add_to_totals(s, t, columns, lane, sums);
+}
+
+/* Moves past some columns of the current group. */
+INLINE void advance(moe_cpu_codec codec, moe_cpu_tile *t, int columns) {
+    const moe_cpu_matrix *m = t->matrix;
+    t->columns -= columns;
+    t->words += (size_t)columns / DEPTH / parts_per_word(codec) * MOE_CPU_WORD_BYTES;
+    t->input.values += (size_t)columns * t->input.rows * (4 / DEPTH);
+    t->input.blocks += (INTEGER ? 1 : (size_t)columns / MOE_CPU_BLOCK) * t->input.rows;
+    t->left_in_group -= columns;
+    if (t->left_in_group)
+        return;
+    t->left_in_group = m->group;
+    t->header += m->header_bytes + moe_cpu_code_bytes(m, m->group);
+    t->words += codec == MOE_CODEC_EXPANDED ? 0 : m->header_bytes;
+}
+
+INLINE void multiply_tile(moe_cpu_codec codec, int rows, const moe_cpu_tile *tile) {
+    if (!(CODECS >> codec & 1) || rows > ROWS_OF(codec))
+        return;
+    const shape s = {codec, rows, rows <= WIDE_ROWS ? MAX_VECTORS : 2};
+    /* Copies, which the stores to the totals cannot be suspected of changing. */
+    const moe_cpu_matrix matrix = *tile->matrix;
+    moe_cpu_tile t = *tile;
+    t.matrix = &matrix;
+    const int strip = s.vectors * LANES;
+    const int prefetches =
+        t.columns / MOE_CPU_STEP * (MOE_CPU_PANEL / strip) * prefetches_per_step(s);
+    const int64_t pace = (t.ahead_bytes + prefetches - 1) / prefetches;
+    while (t.columns > 0) {
+        const int columns = t.columns < matrix.span ? t.columns : matrix.span;
+        _Pragma("GCC unroll 1") for (int lane = 0; lane < MOE_CPU_PANEL; lane += strip) {
+            multiply_span(s, &t, columns, lane, pace);
+        }
+        advance(codec, &t, columns);
+    }
+}
+
+INLINE void multiply_as(moe_cpu_codec codec, const moe_cpu_tile *tile) {
+    switch (tile->rows) {
+    case 1: multiply_tile(codec, 1, tile); break;
+    case 2: multiply_tile(codec, 2, tile); break;
+    case 3: multiply_tile(codec, 3, tile); break;
+    case 4: multiply_tile(codec, 4, tile); break;
+    case 5: multiply_tile(codec, 5, tile); break;
+    default: multiply_tile(codec, 6, tile); break;
+    }
+}
+
+static void multiply_bf16(const moe_cpu_tile *tile) {
+    multiply_as(MOE_CODEC_BF16, tile);
+}
+
+static void multiply_f16(const moe_cpu_tile *tile) {
+    multiply_as(MOE_CODEC_F16, tile);
+}
+
+static void multiply_e4m3(const moe_cpu_tile *tile) {
+    multiply_as(MOE_CODEC_E4M3, tile);
+}
+
+static void multiply_e2m1(const moe_cpu_tile *tile) {
+    multiply_as(MOE_CODEC_E2M1, tile);
+}
+
+static void multiply_int4(const moe_cpu_tile *tile) {
+    multiply_as(MOE_CODEC_INT4, tile);
+}
+
+static void multiply_int8(const moe_cpu_tile *tile) {
+    multiply_as(MOE_CODEC_INT8, tile);
+}
+
+static void multiply_expanded(const moe_cpu_tile *tile) {
+    multiply_as(MOE_CODEC_EXPANDED, tile);
+}
+
+INLINE void expand_as(moe_cpu_codec codec, const moe_cpu_tile *tile, uint8_t *to) {
+    if (!(CODECS >> codec & 1) || ROWS_OF(codec) == TILE_ROWS)
+        return;
+    const int parts = parts_per_word(codec);
+    for (moe_cpu_tile t = *tile; t.columns > 0;) {
+        const int columns = (int)moe_min(t.columns, t.left_in_group);
+        for (int64_t w = 0; w < columns / DEPTH / parts; w++) {
+            const uint8_t *word = t.words + w * MOE_CPU_WORD_BYTES;
+            for (int lane = 0; lane < MOE_CPU_PANEL; lane += LANES) {
+                vbits weights[8];
+                UNROLL for (int part = 0; part < parts; part++) {
+                    weights[part] = decode(codec, word, lane, part);
+                }
+                UNROLL for (int part = 0; part < parts; part++) {
+                    store(to + (part * MOE_CPU_PANEL + lane) * sizeof(float),
+                          (vfloat)weights[part]);
+                }
+            }
+            to += (ptrdiff_t)parts * MOE_CPU_WORD_BYTES;
+        }
+        advance(codec, &t, columns);
+    }
+}
+
+static void expand(const moe_cpu_tile *tile, uint8_t *to) {
+    switch (tile->matrix->codec) {
+    case MOE_CODEC_BF16: expand_as(MOE_CODEC_BF16, tile, to); break;
+    case MOE_CODEC_F16: expand_as(MOE_CODEC_F16, tile, to); break;
+    case MOE_CODEC_E4M3: expand_as(MOE_CODEC_E4M3, tile, to); break;
+    case MOE_CODEC_E2M1: expand_as(MOE_CODEC_E2M1, tile, to); break;
+    case MOE_CODEC_INT4: expand_as(MOE_CODEC_INT4, tile, to); break;
+    default: expand_as(MOE_CODEC_INT8, tile, to); break;
+    }
+}
+
+static void encode(const moe_cpu_matrix *m, const moe_cpu_operand *input, int64_t row,
+                   int64_t first, int64_t count, const float *values) {
+    const int64_t stride = input->rows * STEP_BYTES;
+    const int block = INTEGER ? m->block : MOE_CPU_BLOCK;
+    uint8_t *to = input->values + first / MOE_CPU_STEP * stride + row * STEP_BYTES;
+    moe_cpu_block *facts = input->blocks + first / block * input->rows + row;
+    for (int64_t k = 0; k < count; k += block, facts += input->rows) {
+        uint8_t *step = to + k / MOE_CPU_STEP * stride;
+        const moe_cpu_block found = block == MOE_CPU_BLOCK
+                                        ? encode_block(m, values + k, MOE_CPU_BLOCK, step, stride)
+                                        : encode_block(m, values + k, MOE_CPU_STEP, step, stride);
+        if (INTEGER || m->zeros)
+            *facts = found;
+    }
+}
+
+#define ENGINE                                                                                     \
+    {                                                                                              \
+        (moe_cpu_arithmetic) ARITHMETIC, CODECS,                                                   \
+            {ROWS_OF(0), ROWS_OF(1), ROWS_OF(2), ROWS_OF(3), ROWS_OF(4), ROWS_OF(5), TILE_ROWS},   \
+            {multiply_bf16, multiply_f16,  multiply_e4m3,    multiply_e2m1,                        \
+             multiply_int4, multiply_int8, multiply_expanded},                                     \
+            expand, encode                                                                         \
+    }
+
+#endif
