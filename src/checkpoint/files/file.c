@@ -1,4 +1,4 @@
-#include "checkpoint/file.h"
+#include "checkpoint/files/file.h"
 #include "core/numbers.h"
 
 #include <errno.h>
@@ -27,7 +27,7 @@ static moe_status refuse_impostor(const char *path, const moe_mapping *mapping) 
     return MOE_OK;
 }
 
-static moe_status system_failure(const char *path) {
+moe_status moe_system_failure(const char *path) {
     const int code = errno;
     char reason[128] = "";
     (void)strerror_r(code, reason, sizeof reason);
@@ -38,14 +38,14 @@ static moe_status system_failure(const char *path) {
 static moe_status map_descriptor(const char *path, int descriptor, moe_mapping *mapping) {
     struct stat facts;
     if (fstat(descriptor, &facts) != 0)
-        return system_failure(path);
+        return moe_system_failure(path);
     if (!S_ISREG(facts.st_mode))
         return MOE_FAIL(MOE_BAD_FILE, "%s is not a regular file", path);
     if (facts.st_size == 0)
         return MOE_FAIL(MOE_BAD_FILE, "%s is empty: download it again", path);
     void *bytes = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (bytes == MAP_FAILED)
-        return system_failure(path);
+        return moe_system_failure(path);
     *mapping = (moe_mapping){bytes, (size_t)facts.st_size};
     return MOE_OK;
 }
@@ -55,7 +55,7 @@ moe_status moe_file_map(const char *path, moe_mapping *mapping) {
     /* Without O_NONBLOCK, opening a named pipe waits for a writer. */
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
-        return system_failure(path);
+        return moe_system_failure(path);
     moe_status status = map_descriptor(path, descriptor, mapping);
     close(descriptor);
     if (status == MOE_OK)

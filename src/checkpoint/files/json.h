@@ -1,8 +1,8 @@
 /* JSON, within limits. */
-#ifndef MOE_CHECKPOINT_JSON_H
-#define MOE_CHECKPOINT_JSON_H
+#ifndef MOE_CHECKPOINT_FILES_JSON_H
+#define MOE_CHECKPOINT_FILES_JSON_H
 
-#include "checkpoint/file.h"
+#include "checkpoint/files/file.h"
 
 #include <json-c/json.h>
 

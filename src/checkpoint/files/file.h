@@ -1,6 +1,6 @@
 /* Files, as they arrive from a download. */
-#ifndef MOE_CHECKPOINT_FILE_H
-#define MOE_CHECKPOINT_FILE_H
+#ifndef MOE_CHECKPOINT_FILES_FILE_H
+#define MOE_CHECKPOINT_FILES_FILE_H
 
 #include "core/error.h"
 
@@ -15,5 +15,8 @@ typedef struct moe_mapping {
  * what to do about it. */
 moe_status moe_file_map(const char *path, moe_mapping *mapping);
 void moe_file_unmap(moe_mapping *mapping);
+
+/* Fails with errno's reason for not reading `path`. */
+moe_status moe_system_failure(const char *path);
 
 #endif

@@ -1,8 +1,8 @@
 /* The inside of a moe_tensorfile. */
-#ifndef MOE_CHECKPOINT_SAFETENSORS_H
-#define MOE_CHECKPOINT_SAFETENSORS_H
+#ifndef MOE_CHECKPOINT_FILES_SAFETENSORS_H
+#define MOE_CHECKPOINT_FILES_SAFETENSORS_H
 
-#include "checkpoint/file.h"
+#include "checkpoint/files/file.h"
 #include "moekit_experimental.h"
 
 typedef struct moe_named_tensor {

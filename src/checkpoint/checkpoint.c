@@ -1,0 +1,55 @@
+#include "checkpoint/checkpoint.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static moe_status read_side_file(const moe_checkpoint *c, const char *name, json_object **object) {
+    const moe_path path = moe_path_join(c->folder.text, name);
+    return moe_folder_has(c->folder.text, name) ? moe_json_read(path.text, object) : MOE_OK;
+}
+
+static moe_status list_weights(moe_checkpoint *c) {
+    c->weights_status =
+        moe_shards_open(c->folder.text, c->native ? "consolidated" : "model", &c->shards);
+    if (c->weights_status == MOE_OK || c->weights_status == MOE_OUT_OF_MEMORY)
+        return c->weights_status;
+    moe_shards_close(&c->shards);
+    c->weights_error = strdup(moe_last_error());
+    return c->weights_error ? MOE_OK : MOE_NO_MEMORY();
+}
+
+static moe_status read_files(const char *model, moe_checkpoint *c) {
+    MOE_TRY(moe_locate(model, &c->folder, &c->config_path));
+    MOE_TRY(moe_json_read(c->config_path.text, &c->config));
+    c->native = !moe_json_member(c->config, "model_type") && moe_json_member(c->config, "dim");
+    MOE_TRY(read_side_file(c, "hf_quant_config.json", &c->modelopt));
+    MOE_TRY(read_side_file(c, "quantize_config.json", &c->gptq));
+    MOE_TRY(read_side_file(c, "quant_config.json", &c->awq));
+    return list_weights(c);
+}
+
+moe_status moe_checkpoint_open(const char *model, moe_checkpoint **checkpoint) {
+    if (checkpoint)
+        *checkpoint = NULL;
+    if (!model || !checkpoint)
+        return MOE_FAIL(MOE_INVALID, "%s is NULL", model ? "checkpoint" : "model");
+    moe_checkpoint *opened = calloc(1, sizeof *opened);
+    const moe_status status = opened ? read_files(model, opened) : MOE_NO_MEMORY();
+    if (status == MOE_OK)
+        *checkpoint = opened;
+    else
+        moe_checkpoint_close(opened);
+    return status;
+}
+
+void moe_checkpoint_close(moe_checkpoint *checkpoint) {
+    if (!checkpoint)
+        return;
+    json_object_put(checkpoint->config);
+    json_object_put(checkpoint->modelopt);
+    json_object_put(checkpoint->gptq);
+    json_object_put(checkpoint->awq);
+    moe_shards_close(&checkpoint->shards);
+    free(checkpoint->weights_error);
+    free(checkpoint);
+}

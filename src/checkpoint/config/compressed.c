@@ -1,0 +1,112 @@
+/* The config of compressed-tensors: groups, each with targets and settings. */
+#include "checkpoint/config/scheme.h"
+
+enum { TENSOR, CHANNEL, BLOCK, GROUP, TENSOR_GROUP };
+
+static bool targets_linear(const json_object *targets) {
+    for (size_t i = 0; i < moe_json_length(targets); i++) {
+        json_object *target = json_object_array_get_idx(targets, i);
+        if (json_object_is_type(target, json_type_string) &&
+            moe_is_one_of("Linear|FusedMoE|RoutedExperts", json_object_get_string(target)))
+            return true;
+    }
+    return false;
+}
+
+/* A group that names the module beats one that names its class. */
+static const json_object *find_group(moe_declaration *d, const json_object *groups) {
+    const json_object *by_class = NULL, *last = NULL;
+    json_object_iter group;
+    json_object_object_foreachC(groups, group) {
+        const json_object *targets = moe_json_member(group.val, "targets");
+        if (moe_lists_subject(d, targets))
+            return group.val;
+        if (!json_object_is_type(group.val, json_type_object))
+            moe_config_fail(&d->config, MOE_BAD_FILE, "config_groups.%.64s has no settings",
+                            group.key);
+        by_class = !by_class && targets_linear(targets) ? group.val : by_class;
+        last = group.val;
+    }
+    d->scheme.exempt = !by_class;
+    return by_class ? by_class : json_object_object_length(groups) == 1 ? last : NULL;
+}
+
+static void read_integers(moe_declaration *d, int strategy) {
+    moe_config *c = &d->config;
+    moe_encoding *e = &d->scheme.encoding;
+    if (strategy == BLOCK || strategy == TENSOR_GROUP)
+        moe_config_refuse(c, "which does not apply to integer weights");
+    moe_declare_integers(d, "num_bits", "group_size");
+    if (strategy != GROUP && e->group_size > 0)
+        moe_config_refuse(c, "but the strategy is not 'group'");
+    e->zero_points = !moe_config_bool(c, "symmetric", true);
+    if (json_object_is_type(moe_config_value(c, "actorder"), json_type_boolean))
+        e->act_order = moe_config_bool(c, "actorder", false);
+    else
+        e->act_order = moe_config_choice(c, "actorder", "weight|static|group|dynamic", 0) >= 2;
+}
+
+static void read_floats(moe_declaration *d, int strategy) {
+    moe_config *c = &d->config;
+    moe_format *format = &d->scheme.encoding.format;
+    const int32_t bits = moe_config_int(c, "num_bits", 8, 1, 64);
+    const int32_t group = strategy >= GROUP ? moe_config_int(c, "group_size", 0, -1, INT32_MAX) : 0;
+    if (bits == 8 && strategy == BLOCK)
+        moe_declare_fp8_block(d, "block_structure");
+    else if (bits == 8 && group <= 0)
+        *format = strategy == TENSOR ? MOE_FORMAT_FP8_TENSOR : MOE_FORMAT_FP8_CHANNEL;
+    else if ((bits == 8 || bits == 4) && group == 32)
+        *format = bits == 8 ? MOE_FORMAT_MXFP8 : MOE_FORMAT_MXFP4;
+    else if (bits == 4 && group == 16)
+        *format = MOE_FORMAT_NVFP4;
+    else
+        moe_config_fail(c, MOE_UNSUPPORTED,
+                        "float weights with num_bits %d and group_size %d are not FP8, MXFP8, "
+                        "MXFP4 or NVFP4",
+                        bits, group);
+    if (!moe_config_bool(c, "symmetric", true))
+        moe_config_refuse(c, "but float weights have no zero points");
+}
+
+/* Activations of any other kind than FP8 stay at 16 bits. */
+static moe_input_scaling read_activations(moe_config *c) {
+    if (!moe_is_one_of("float", moe_config_string(c, "type", "int")) ||
+        moe_config_int(c, "num_bits", 8, 1, 64) != 8)
+        return MOE_INPUT_UNQUANTIZED;
+    return json_object_get_boolean(moe_config_value(c, "dynamic")) ? MOE_INPUT_DYNAMIC
+                                                                   : MOE_INPUT_STATIC;
+}
+
+static void refuse_extensions(moe_config *c) {
+    const json_object *transforms = moe_config_typed(c, "transform_config", json_type_object);
+    if (transforms && json_object_object_length(transforms))
+        moe_config_refuse(c, "and moekit applies no transforms");
+    moe_config_choice(c, "format",
+                      "float-quantized|pack-quantized|int-quantized|naive-quantized|"
+                      "nvfp4-pack-quantized|mxfp4-pack-quantized|mxfp8-quantized|mixed-precision|"
+                      "dense",
+                      0);
+    const json_object *whole = c->object[0];
+    c->object[0] = moe_config_typed(c, "sparsity_config", json_type_object);
+    moe_config_choice(c, "format", "dense", 0);
+    c->object[0] = whole;
+}
+
+void moe_declare_compressed_tensors(moe_declaration *d) {
+    moe_config *c = &d->config;
+    refuse_extensions(c);
+    const json_object *groups = moe_config_typed(c, "config_groups", json_type_object);
+    c->object[0] = groups ? find_group(d, groups) : NULL;
+    const json_object *activations = moe_config_typed(c, "input_activations", json_type_object);
+    c->object[0] = moe_config_typed(c, "weights", json_type_object);
+    if (!c->object[0])
+        return;
+    const bool floats = moe_config_choice(c, "type", "int|float", 0);
+    const int32_t group = moe_config_int(c, "group_size", 0, -1, INT32_MAX);
+    const int implied = group > 0 ? GROUP : group < 0 ? CHANNEL : TENSOR;
+    const int strategy =
+        moe_config_choice(c, "strategy", "tensor|channel|block|group|tensor_group", implied);
+    (floats ? read_floats : read_integers)(d, strategy);
+    c->object[0] = activations;
+    d->scheme.encoding.input_scaling = read_activations(c);
+}

@@ -1,0 +1,171 @@
+#include "checkpoint/layouts/module.h"
+
+typedef struct key {
+    char text[MOE_KEY_BYTES];
+} key;
+
+static key key_of(const moe_module *m, const char *part) {
+    key k;
+    const bool itself = m->bare && strcmp(part, "weight") == 0;
+    (void)snprintf(k.text, sizeof k.text, "%s%s%s", m->key,
+                   itself    ? ""
+                   : m->bare ? "_"
+                             : ".",
+                   itself ? "" : part);
+    return k;
+}
+
+const moe_item *moe_module_find(const moe_module *m, const char *parts) {
+    const moe_item *item = NULL;
+    for (moe_words w = {.rest = parts}; !item && moe_next_word(&w);) {
+        const key k = key_of(m, w.word);
+        item = moe_inventory_take(m->inventory, k.text);
+    }
+    return item;
+}
+
+static bool neighbours_have(const moe_module *m, const char *part) {
+    const size_t start = strcspn(m->key, ".");
+    for (size_t i = 0; i < m->inventory->count; i++) {
+        const char *other = m->inventory->items[i].key;
+        const char *last = m->bare ? strstr(other, "_proj_") : strrchr(other, '.');
+        if (strncmp(other, m->key, start) == 0 && last &&
+            strcmp(last + (m->bare ? strlen("_proj_") : 1), part) == 0)
+            return true;
+    }
+    return false;
+}
+
+moe_status moe_module_missing(const moe_module *m, const char *parts) {
+    key k = {""};
+    for (moe_words w = {.rest = parts}; moe_next_word(&w);) {
+        const bool likely = neighbours_have(m, w.word);
+        if (likely || !k.text[0])
+            k = key_of(m, w.word);
+        if (likely)
+            break;
+    }
+    return moe_inventory_missing(m->inventory, k.text);
+}
+
+moe_status moe_module_require(const moe_module *m, const char *parts, const moe_item **item) {
+    *item = moe_module_find(m, parts);
+    if (*item)
+        return MOE_OK;
+    (void)moe_module_missing(m, parts);
+    return MOE_BAD_FILE;
+}
+
+bool moe_module_fits(const moe_module *m, const moe_item *item, int64_t rows, int64_t cols) {
+    const moe_tensor *t = &item->tensor;
+    const int first = m->stack != 0;
+    if (m->stack && (t->rank == 0 || t->shape[0] != m->stack))
+        return false;
+    if (t->rank - first == 2)
+        return t->shape[first] == rows && t->shape[first + 1] == cols;
+    for (int i = first; i < t->rank; i++) {
+        if (t->shape[i] == 1)
+            continue;
+        int64_t *next = rows != 1 ? &rows : &cols;
+        if (t->shape[i] != *next)
+            return false;
+        *next = 1;
+    }
+    return rows == 1 && cols == 1;
+}
+
+typedef struct shape_text {
+    char text[MOE_MAX_RANK * 24];
+} shape_text;
+
+static shape_text show_shape(const int64_t *shape, int rank) {
+    shape_text s = {""};
+    for (int i = 0, length = 0; i < rank; i++)
+        length += snprintf(s.text + length, sizeof s.text - (size_t)length, "%s%lld", i ? ", " : "",
+                           (long long)shape[i]);
+    return s;
+}
+
+static moe_status wrong_shape(const moe_module *m, const moe_item *item, int64_t rows,
+                              int64_t cols) {
+    const int64_t wanted[] = {m->stack, rows, cols};
+    const int skipped = !m->stack, vector = cols == 1 && item->tensor.rank < 3 - skipped;
+    const shape_text is = show_shape(item->tensor.shape, item->tensor.rank);
+    const shape_text should = show_shape(wanted + skipped, 3 - skipped - vector);
+    return MOE_FAIL(MOE_BAD_FILE, "the tensor %s has shape [%s], but the config implies [%s]",
+                    item->name, is.text, should.text);
+}
+
+static moe_status check_dtype(const moe_item *item, const char *dtypes) {
+    if (moe_is_one_of(dtypes, item->tensor.dtype))
+        return MOE_OK;
+    return MOE_FAIL(MOE_BAD_FILE, "the tensor %s has dtype %s, not %s", item->name,
+                    item->tensor.dtype, dtypes);
+}
+
+moe_status moe_module_array(const moe_module *m, const moe_item *item, const char *dtypes,
+                            int64_t rows, int64_t cols, const void **data) {
+    MOE_TRY(check_dtype(item, dtypes));
+    if (!moe_module_fits(m, item, rows, cols))
+        return wrong_shape(m, item, rows, cols);
+    const size_t slice = m->stack ? item->tensor.bytes / (size_t)m->stack : 0;
+    *data = (const char *)item->tensor.data + slice * (size_t)m->slice;
+    return MOE_OK;
+}
+
+const void *moe_module_single(const moe_module *m, const moe_item *item) {
+    const moe_tensor *t = &item->tensor;
+    const moe_module unstacked = {0};
+    const bool fused = m->matrix.stored_rows != 0;
+    if (moe_module_fits(&unstacked, item, 1, 1))
+        return t->data;
+    const size_t each = moe_module_fits(m, item, 1, 1)            ? 1
+                        : fused && moe_module_fits(m, item, 2, 1) ? 2
+                                                                  : 0;
+    if (!each)
+        return NULL;
+    const size_t index = (size_t)m->slice * each + (each == 2 && m->matrix.first_row);
+    return (const char *)t->data + t->bytes / (each * (size_t)moe_max(m->stack, 1)) * index;
+}
+
+moe_status moe_module_scalar(const moe_module *m, const moe_item *item, float *value) {
+    MOE_TRY(check_dtype(item, MOE_FLOAT_DTYPES));
+    const void *single = moe_module_single(m, item);
+    if (!single)
+        return wrong_shape(m, item, 1, 1);
+    *value = moe_load_float(single, moe_item_float_type(item), 0);
+    return MOE_OK;
+}
+
+int32_t moe_module_groups(const moe_module *m) {
+    return (int32_t)moe_ceil_div(m->cols, moe_format_of(&m->encoding).scale_cols);
+}
+
+static moe_status read_weight(moe_module *m, const moe_item *weight) {
+    const char *dtype = weight->tensor.dtype;
+    if (moe_ends_with(weight->key, "qweight"))
+        return moe_read_gptq_or_awq(m, weight);
+    if (moe_item_float_type(weight))
+        return moe_read_unquantized(m, weight);
+    if (moe_is_one_of("F8_E4M3", dtype))
+        return moe_read_fp8(m, weight);
+    const bool integers = moe_format_of(&m->scheme->encoding).element == MOE_ELEMENT_INT;
+    if (moe_is_one_of(integers ? "I32|I8" : "I32", dtype))
+        return moe_read_compressed_integers(m, weight);
+    if (moe_is_one_of("U8|I8", dtype))
+        return moe_read_fp4(m, weight);
+    return MOE_FAIL(MOE_UNSUPPORTED, "the tensor %s has dtype %s, which no weight format uses",
+                    weight->name, dtype);
+}
+
+moe_status moe_module_read(moe_module *m, bool bias) {
+    const moe_item *item = NULL;
+    MOE_TRY(moe_module_require(m, "weight|qweight|weight_packed|blocks", &item));
+    m->matrix.name = item->name;
+    MOE_TRY(read_weight(m, item));
+    if (!bias)
+        return MOE_OK;
+    MOE_TRY(moe_module_require(m, "bias", &item));
+    m->matrix.bias_dtype = moe_item_float_type(item);
+    return moe_module_array(m, item, MOE_FLOAT_DTYPES, m->rows, 1, &m->matrix.bias);
+}

@@ -1,0 +1,125 @@
+#include "checkpoint/survey.h"
+
+#include <stdlib.h>
+
+static moe_status read_scheme(const moe_survey *s, bool routed, int matrix, moe_scheme *scheme) {
+    const moe_subject subject = moe_survey_subject(s, routed, matrix);
+    return moe_scheme_read(s->checkpoint, &subject, scheme);
+}
+
+/* With no tensors to go by, the config's lists decide. */
+static moe_status trust_config(moe_survey *s, bool routed) {
+    moe_encoding *bank = routed ? &s->desc.weights : &s->desc.shared_weights;
+    moe_encoding found[MOE_MATRICES];
+    for (int i = MOE_UP; i <= MOE_DOWN; i++) {
+        moe_scheme scheme;
+        MOE_TRY(read_scheme(s, routed, i, &scheme));
+        found[i] =
+            scheme.exempt || moe_format_is_16_bit(scheme.encoding.format) ? *bank : scheme.encoding;
+    }
+    if (found[MOE_UP].format != found[MOE_DOWN].format ||
+        found[MOE_UP].group_size != found[MOE_DOWN].group_size)
+        return MOE_FAIL(MOE_UNSUPPORTED,
+                        "%s quantizes the up and down matrices of layer %d's %s differently, and "
+                        "they must share one format",
+                        s->checkpoint->config_path.text, s->index,
+                        routed ? "experts" : "shared expert");
+    *bank = found[MOE_UP];
+    return MOE_OK;
+}
+
+static moe_status trust_tensors(moe_survey *s, bool routed) {
+    MOE_TRY(read_scheme(s, routed, MOE_UP, routed ? &s->routed : &s->shared));
+    return moe_survey_experts(s, routed);
+}
+
+/* Takes the tensor that the family publishes as `name` + `suffix`, or one of `others`. */
+static moe_status find_router_array(moe_survey *s, int array, const char *name, const char *suffix,
+                                    const char *others, int64_t rows, int64_t cols) {
+    char key[MOE_KEY_BYTES];
+    const void *data = NULL;
+    (void)snprintf(key, sizeof key, "%s%s", moe_key_of(name), suffix);
+    const moe_item *item = moe_inventory_take(&s->inventory, key);
+    for (moe_words w = {.rest = others}; !item && moe_next_word(&w);)
+        item = moe_inventory_take(&s->inventory, w.word);
+    if (!item || !moe_item_float_type(item)) {
+        moe_module named = {.inventory = &s->inventory};
+        (void)snprintf(named.key, sizeof named.key, "%s", moe_key_of(name));
+        item = item ? item : moe_module_find(&named, "qweight|weight_packed");
+        if (!item)
+            return moe_inventory_missing(&s->inventory, key);
+        return MOE_FAIL(MOE_UNSUPPORTED, "the tensor %s is %s, and routers must be unquantized",
+                        item->name, item->tensor.dtype);
+    }
+    s->router[array] = item;
+    return moe_module_array(&(moe_module){0}, item, MOE_FLOAT_DTYPES, rows, cols, &data);
+}
+
+static moe_status find_router(moe_survey *s) {
+    const moe_desc *d = &s->desc;
+    const moe_names *names = s->family->names;
+    const int32_t experts = d->num_experts;
+    if (!d->external_router)
+        MOE_TRY(find_router_array(s, MOE_ROUTER_WEIGHT, names->router, ".weight", "router.weight",
+                                  experts, d->hidden_size));
+    if (d->shared_gate)
+        MOE_TRY(find_router_array(s, MOE_ROUTER_SHARED_GATE, "shared_expert_gate", ".weight", NULL,
+                                  1, d->hidden_size));
+    if (d->router_bias)
+        MOE_TRY(find_router_array(s, MOE_ROUTER_BIAS, names->router, ".bias", NULL, 1, experts));
+    if (d->selection_bias)
+        MOE_TRY(find_router_array(
+            s, MOE_ROUTER_SELECTION_BIAS, names->selection_bias, "",
+            "gate.e_score_correction_bias|gate.moe_statics.e_score_correction_bias", 1, experts));
+    if (d->expert_scales)
+        MOE_TRY(find_router_array(s, MOE_ROUTER_EXPERT_SCALES, "router.per_expert_scale", "", NULL,
+                                  1, experts));
+    const moe_item *weight = s->router[MOE_ROUTER_WEIGHT],
+                   *gate = s->router[MOE_ROUTER_SHARED_GATE];
+    if (weight)
+        s->desc.router_dtype = gate && moe_item_float_type(gate) != moe_item_float_type(weight)
+                                   ? MOE_F32
+                                   : moe_item_float_type(weight);
+    return MOE_OK;
+}
+
+moe_status moe_survey_run(moe_survey *s) {
+    MOE_TRY(moe_family_describe(s->checkpoint, &s->index, &s->family, &s->desc));
+    const moe_status opened =
+        moe_inventory_open(s->checkpoint, s->family->names, s->index, &s->inventory);
+    if (opened != MOE_OK && (s->layer || opened == MOE_OUT_OF_MEMORY))
+        return opened;
+    if (opened == MOE_OK) {
+        s->experts = calloc((size_t)s->desc.num_experts + 1, sizeof *s->experts);
+        if (!s->experts)
+            return MOE_NO_MEMORY();
+        MOE_TRY(find_router(s));
+    } else {
+        moe_inventory_close(&s->inventory);
+    }
+    moe_status (*const settle)(moe_survey *, bool) = s->experts ? trust_tensors : trust_config;
+    MOE_TRY(settle(s, true));
+    if (s->desc.shared_intermediate_size)
+        MOE_TRY(settle(s, false));
+    MOE_TRY(moe_inventory_check_leftovers(&s->inventory, s->desc.external_router));
+    return moe_desc_normalize(&s->desc);
+}
+
+void moe_survey_close(moe_survey *survey) {
+    moe_inventory_close(&survey->inventory);
+    free(survey->experts);
+}
+
+moe_status moe_checkpoint_describe(const moe_checkpoint *checkpoint, int32_t *index,
+                                   moe_desc *desc) {
+    if (!checkpoint || !index)
+        return MOE_FAIL(MOE_INVALID, "%s is NULL", checkpoint ? "index" : "checkpoint");
+    moe_survey survey = {.checkpoint = checkpoint, .index = *index};
+    moe_status status = moe_survey_run(&survey);
+    if (status == MOE_OK)
+        status = moe_struct_write("moe_desc", desc, &survey.desc, sizeof survey.desc);
+    if (status == MOE_OK)
+        *index = survey.index;
+    moe_survey_close(&survey);
+    return status;
+}

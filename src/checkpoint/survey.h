@@ -1,0 +1,33 @@
+/* A survey: one layer's block as the config and tensors together describe it, with every tensor
+ * found and checked. */
+#ifndef MOE_CHECKPOINT_SURVEY_H
+#define MOE_CHECKPOINT_SURVEY_H
+
+#include "checkpoint/layouts/module.h"
+#include "formats/view.h"
+#include "layer/layer.h"
+
+typedef struct moe_survey {
+    const moe_checkpoint *checkpoint;
+    const moe_layer *layer; /* the one being loaded, or NULL */
+    const moe_family *family;
+    int32_t index;
+    moe_desc desc;
+    moe_inventory inventory;
+    moe_scheme routed, shared;
+    moe_module (*experts)[MOE_MATRICES];       /* by id + 1, so the shared expert is first */
+    const moe_item *router[MOE_ROUTER_ARRAYS]; /* NULL where the block has none */
+} moe_survey;
+
+/* Needs checkpoint, layer and index to be set. Without a layer, it settles for the config alone
+ * where the block's files cannot be read. Close `survey` even after a failure. */
+moe_status moe_survey_run(moe_survey *survey);
+void moe_survey_close(moe_survey *survey);
+
+/* Fills survey->experts for the routed experts or the shared one, and settles their encoding. */
+moe_status moe_survey_experts(moe_survey *survey, bool routed);
+
+/* The module of one matrix of expert 0, or of the shared expert, as the config's lists name it. */
+moe_subject moe_survey_subject(const moe_survey *survey, bool routed, int matrix);
+
+#endif
