@@ -10,7 +10,8 @@ function(cpu_options pattern)
 endfunction()
 
 # Only the multiply-adds that the source fuses are fused, so that every tile shape rounds alike.
-cpu_options(*.c -ffp-contract=off)
+# Nobody reads the exception flags, and keeping them exact would stop loops from being vectorised.
+cpu_options(*.c -ffp-contract=off -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   cpu_options(avx*.c -mavx2 -mfma -mf16c)
   cpu_options(avx512*.c -mavx512f -mavx512bw -mavx512vl -mavx512dq)

@@ -39,8 +39,14 @@ typedef struct moe_cpu_engine {
 
 enum { MOE_CPU_ROUTER_TILE = 4 };
 
+struct moe_view;
+typedef uint32_t moe_cpu_codes[MOE_CPU_HALF_PANEL][MOE_CPU_BLOCK];
+
 /* The work around the products. `totals` are [rows, PANEL]. */
 typedef struct moe_cpu_stages {
+    /* From this row and column on; all lie within the view. */
+    void (*read_codes)(const struct moe_view *view, int32_t row, int32_t first,
+                       moe_cpu_codes codes);
     void (*widen)(const void *from, moe_dtype dtype, int64_t count, float *to);
     void (*narrow)(const float *from, int64_t count, void *to, moe_dtype dtype);
     /* logits[t][e] = tokens[t] . weights[e], for a tile of weight rows and either one token or a

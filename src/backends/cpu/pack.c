@@ -5,12 +5,11 @@
 /* The rows of one matrix that fill half a panel. Any after `rows` are padding, and hold zeros. */
 typedef struct half_panel {
     const moe_cpu_matrix *matrix;
+    const moe_cpu_stages *stages;
     const moe_view *view;
     uint8_t *panel;
     int32_t first_lane, first_row, rows;
 } half_panel;
-
-typedef uint32_t code_block[MOE_CPU_HALF_PANEL][MOE_CPU_BLOCK];
 
 /* The code that stands for 0. */
 static uint32_t centre_of(const moe_format_info *format) {
@@ -52,9 +51,13 @@ static void pack_biases(const half_panel *h) {
         bias[i] = i < h->rows ? moe_view_bias(h->view, h->first_row + i) : 0.0f;
 }
 
-static void read_codes(const half_panel *h, int32_t first, code_block codes) {
+static void read_codes(const half_panel *h, int32_t first, moe_cpu_codes codes) {
     const moe_view view = *h->view;
     const int32_t columns = (int32_t)moe_min(MOE_CPU_BLOCK, view.cols - first);
+    if (h->rows >= MOE_CPU_HALF_PANEL && columns == MOE_CPU_BLOCK) {
+        h->stages->read_codes(&view, h->first_row, first, codes);
+        return;
+    }
     for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++)
         for (int32_t k = 0; k < MOE_CPU_BLOCK; k++)
             codes[i][k] = i < h->rows && k < columns
@@ -62,7 +65,7 @@ static void read_codes(const half_panel *h, int32_t first, code_block codes) {
                               : centre_of(&view.format);
 }
 
-static void move_nans_to_biases(const half_panel *h, code_block codes) {
+static void move_nans_to_biases(const half_panel *h, moe_cpu_codes codes) {
     float *bias = (float *)(h->panel + moe_cpu_bias_offset(h->matrix)) + h->first_lane;
     for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++) {
         uint32_t carries = 0; /* only 0x7f carries into the top bit */
@@ -74,7 +77,7 @@ static void move_nans_to_biases(const half_panel *h, code_block codes) {
 }
 
 /* `first` is the word's first column within the block. */
-static void write_word(const half_panel *h, code_block codes, int32_t first, uint8_t *word) {
+static void write_word(const half_panel *h, moe_cpu_codes codes, int32_t first, uint8_t *word) {
     const moe_cpu_matrix *m = h->matrix;
     const moe_cpu_arithmetic arithmetic = m->engine->arithmetic;
     const uint32_t flip = arithmetic == MOE_CPU_INT8_QUADS ? 0 : centre_of(&h->view->format);
@@ -104,7 +107,7 @@ static void pack_half(const half_panel *h) {
     for (int32_t column = 0; column < m->columns; column += m->group)
         pack_header(h, column);
     for (int32_t first = 0; first < m->columns; first += MOE_CPU_BLOCK) {
-        code_block codes;
+        moe_cpu_codes codes;
         read_codes(h, first, codes);
         if (m->codec == MOE_CODEC_E4M3)
             move_nans_to_biases(h, codes);
@@ -119,9 +122,9 @@ static void pack_panel(const moe_cpu_matrix *m, const moe_view *const views[2], 
     for (int32_t half = 0; half < 2; half++) {
         const int32_t first_row =
             (views[0] == views[1] ? 2 * panel + half : panel) * MOE_CPU_HALF_PANEL;
-        pack_half(&(half_panel){m, views[half], expert + m->offset + panel * m->panel_bytes,
-                                half * MOE_CPU_HALF_PANEL, first_row,
-                                views[half]->rows - first_row});
+        pack_half(&(half_panel){
+            m, moe_cpu_best_stages(), views[half], expert + m->offset + panel * m->panel_bytes,
+            half * MOE_CPU_HALF_PANEL, first_row, views[half]->rows - first_row});
     }
 }
 

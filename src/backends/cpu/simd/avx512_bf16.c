@@ -9,6 +9,8 @@ enum {
     PLAIN_CODEC = MOE_CODEC_BF16,
 };
 
+typedef vfloat vsum;
+
 /* BF16 bits, as constant expressions: of an integer below 128, and of E4M3 and E2M1 magnitudes. */
 #define LOG2(i) (((i) > 1) + ((i) > 3) + ((i) > 7) + ((i) > 15) + ((i) > 31) + ((i) > 63))
 #define WHOLE(i) ((i) ? ((126 + LOG2(i)) << 7) + ((i) << (7 - LOG2(i))) : 0)
@@ -69,9 +71,9 @@ INLINE vbits decode(moe_cpu_codec codec, const uint8_t *word, int lane, int part
     return (vbits)_mm512_permutexvar_epi16((__m512i)(codes >> 4 * part), table);
 }
 
-INLINE vbits dot(moe_cpu_codec codec, vbits sums, vbits weights, vbits input) {
+INLINE vfloat dot(moe_cpu_codec codec, vfloat sums, vbits weights, vbits input) {
     (void)codec;
-    return (vbits)_mm512_dpbf16_ps((vfloat)sums, (__m512bh)weights, (__m512bh)input);
+    return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)input);
 }
 
 INLINE moe_cpu_block encode_block(const moe_cpu_matrix *m, const float *values, int count,

@@ -8,9 +8,11 @@ INLINE vbits look_up(const uint8_t table[16], vbits indices) {
     return (vbits)_mm512_shuffle_epi8(repeated, (__m512i)indices);
 }
 
-INLINE vbits dot(moe_cpu_codec codec, vbits sums, vbits weights, vbits input) {
+INLINE vint dot(moe_cpu_codec codec, vint sums, vbits weights, vbits input) {
     (void)codec;
-    return (vbits)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)input);
+    /* Around the intrinsic GCC 12 copies every sum, and so spills. */
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(input));
+    return sums;
 }
 
 #include "backends/cpu/simd/int8.h"

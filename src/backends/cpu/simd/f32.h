@@ -8,6 +8,8 @@ enum {
     PLAIN_CODEC = MOE_CODEC_EXPANDED,
 };
 
+typedef vfloat vsum;
+
 INLINE vbits decode(moe_cpu_codec codec, const uint8_t *word, int lane, int part) {
     const int position = moe_cpu_code_position(MOE_CPU_F32, codec, 0, part);
     const uint8_t *plane = word + position / 8, *own = word + lane * sizeof(uint32_t);
@@ -20,9 +22,9 @@ INLINE vbits decode(moe_cpu_codec codec, const uint8_t *word, int lane, int part
     }
 }
 
-INLINE vbits dot(moe_cpu_codec codec, vbits sums, vbits weights, vbits input) {
+INLINE vfloat dot(moe_cpu_codec codec, vfloat sums, vbits weights, vbits input) {
     (void)codec;
-    return (vbits)multiply_add((vfloat)weights, (vfloat)input, (vfloat)sums);
+    return multiply_add((vfloat)weights, (vfloat)input, sums);
 }
 
 INLINE moe_cpu_block encode_block(const moe_cpu_matrix *m, const float *values, int count,

@@ -13,13 +13,13 @@ INLINE vbits look_up(const uint8_t table[16], vbits indices) {
 }
 
 /* An input is -128 only in a block that is not finite, so the sum of two products fits 16 bits. */
-INLINE vbits dot(moe_cpu_codec codec, vbits sums, vbits weights, vbits input) {
+INLINE vint dot(moe_cpu_codec codec, vint sums, vbits weights, vbits input) {
     typedef uint16_t vhalves __attribute__((vector_size(VECTOR_BYTES)));
     (void)codec;
     const vshort even = ((vshort)(weights << 8) >> 8) * ((vshort)(input << 8) >> 8);
     const vshort odd = ((vshort)weights >> 8) * ((vshort)input >> 8);
     const vbits pairs = (vbits)((vhalves)even + (vhalves)odd);
-    return sums + (vbits)(((vint)(pairs << 16) >> 16) + ((vint)pairs >> 16));
+    return sums + (((vint)(pairs << 16) >> 16) + ((vint)pairs >> 16));
 }
 
 #include "backends/cpu/simd/int8.h"

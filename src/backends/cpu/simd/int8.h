@@ -18,6 +18,8 @@ enum {
     E2M1_OFFSET = 12,
 };
 
+typedef vint vsum;
+
 /* Twice the value, plus the offset. */
 static const uint8_t e2m1_bytes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 

@@ -3,9 +3,9 @@
 
 enum { SIGNED_BYTES = true };
 
-INLINE vbits dot(moe_cpu_codec codec, vbits sums, vbits weights, vbits input) {
+INLINE vint dot(moe_cpu_codec codec, vint sums, vbits weights, vbits input) {
     (void)codec;
-    return (vbits)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)input);
+    return (vint)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)input);
 }
 
 #include "backends/cpu/simd/int8.h"

@@ -3,6 +3,7 @@
 #define MOE_BACKENDS_CPU_SIMD_STAGES_H
 
 #include "backends/cpu/simd/activation.h"
+#include "backends/cpu/simd/codes.h"
 
 enum { ROUTER_TILE = MOE_CPU_ROUTER_TILE };
 
@@ -93,6 +94,6 @@ static void combine(const float *totals, int64_t rows, const int32_t *tokens, co
 }
 
 #define STAGES                                                                                     \
-    { widen, narrow, dots, finish, activate, combine }
+    { read_codes, widen, narrow, dots, finish, activate, combine }
 
 #endif

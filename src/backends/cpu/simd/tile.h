@@ -9,6 +9,7 @@
  *     DECODING_ROWS        and for the others
  *     WIDE_ROWS            the most rows that leave registers for 4 vectors
  *     PLAIN_CODEC          a codec that needs no decoding, or MOE_CODEC_EXPANDED
+ *     vsum                 the type of a sum: vfloat or vint
  *     decode(codec, word, lane, part)   the part'th vector of weights in a word, from `lane` on
  *     dot(codec, sums, weights, input)  the new sums; all are 32 bits a lane
  *     encode_block(matrix, values, count, to, stride)   stores a block, `stride` bytes a step */
@@ -32,7 +33,8 @@ typedef struct shape {
     int rows, vectors;
 } shape;
 
-typedef vbits partial_sums[TILE_ROWS][MAX_VECTORS];
+typedef vsum partial_sums[TILE_ROWS][MAX_VECTORS];
+typedef vfloat float_sums[TILE_ROWS][MAX_VECTORS];
 
 INLINE int parts_per_word(moe_cpu_codec codec) {
     return codec == MOE_CODEC_EXPANDED ? 1 : 32 / moe_cpu_code_bits(codec) / DEPTH;
@@ -114,8 +116,7 @@ INLINE void load_scales(moe_cpu_scales kind, shape s, const uint8_t *header, int
 }
 
 /* sum (code - zero) x input = sum code x input - zero x sum input. */
-INLINE void subtract_zeros(shape s, const moe_cpu_tile *t, int columns, int lane,
-                           partial_sums sums) {
+INLINE void subtract_zeros(shape s, const moe_cpu_tile *t, int columns, int lane, float_sums sums) {
     const uint8_t *zeros = t->header + t->matrix->scale_bytes + lane;
     UNROLL for (int r = 0; r < s.rows; r++) {
         float sum = 0.0f;
@@ -123,27 +124,32 @@ INLINE void subtract_zeros(shape s, const moe_cpu_tile *t, int columns, int lane
             sum -= t->input.blocks[b * t->input.rows + r].sum;
         UNROLL for (int v = 0; v < s.vectors; v++) {
             const vfloat zero = to_float(load_i8(zeros + (ptrdiff_t)v * LANES));
-            sums[r][v] = (vbits)multiply_add(zero, splat(sum), (vfloat)sums[r][v]);
+            sums[r][v] = multiply_add(zero, splat(sum), sums[r][v]);
         }
     }
 }
 
 INLINE void add_to_totals(shape s, const moe_cpu_tile *t, int columns, int lane,
-                          partial_sums sums) {
+                          partial_sums partial) {
     vfloat scales[MAX_VECTORS];
-    UNROLL for (int i = 0; i < (INTEGER ? s.rows * s.vectors : 0); i++) {
-        vbits *sum = &sums[i / s.vectors][i % s.vectors];
-        *sum = (vbits)to_float((vint)*sum);
+    float_sums sums;
+    float *totals = t->totals + lane;
+    UNROLL for (int r = 0; r < s.rows; r++) {
+        UNROLL for (int v = 0; v < s.vectors; v++) {
+            sums[r][v] = __builtin_convertvector(partial[r][v], vfloat);
+        }
     }
+    /* Keeps the compiler from carrying the totals across spans, in registers that are not there. */
+    __asm__ volatile("" : "+r"(totals));
     if (s.codec >= MOE_CODEC_INT4 && t->matrix->zeros)
         subtract_zeros(s, t, columns, lane, sums);
     load_scales(t->matrix->scales, s, t->header, lane, scales);
     UNROLL for (int r = 0; r < s.rows; r++) {
         const vfloat input_scale = splat(INTEGER ? t->input.blocks[r].scale : 1.0f);
         UNROLL for (int v = 0; v < s.vectors; v++) {
-            float *total = &t->totals[r * MOE_CPU_PANEL + lane + v * LANES];
+            float *total = &totals[r * MOE_CPU_PANEL + v * LANES];
             const vfloat scale = INTEGER ? scales[v] * input_scale : scales[v];
-            store(total, multiply_add((vfloat)sums[r][v], scale, load(total)));
+            store(total, multiply_add(sums[r][v], scale, load(total)));
         }
     }
 }
@@ -155,7 +161,7 @@ INLINE void multiply_span(shape s, moe_cpu_tile *t, int columns, int lane, int64
     partial_sums sums;
     UNROLL for (int r = 0; r < s.rows; r++) {
         UNROLL for (int v = 0; v < s.vectors; v++) {
-            sums[r][v] = repeat(INTEGER ? (uint32_t)t->input.blocks[r].start : 0);
+            sums[r][v] = (vsum)repeat(INTEGER ? (uint32_t)t->input.blocks[r].start : 0);
         }
     }
     int left = columns;
