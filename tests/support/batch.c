@@ -192,6 +192,35 @@ bool check_rows(const pool *p, const answer *a, const int32_t *picks, int64_t to
                     (int)first, (int)last, (int)nans, row);
 }
 
+bool check_distinct(const int32_t *ids, int32_t top_k, int32_t experts, int64_t row) {
+    for (int32_t j = 0; j < top_k; j++) {
+        bool repeated = false;
+        for (int32_t earlier = 0; earlier < j; earlier++)
+            repeated |= ids[earlier] == ids[j];
+        if (repeated || ids[j] < 0 || ids[j] >= experts)
+            return complain("row %d slot %d has id %d%s", (int)row, j, ids[j],
+                            repeated ? " again" : "");
+    }
+    return true;
+}
+
+bool check_same_bits(const pool *p, const void *output, const void *wanted, int64_t tokens) {
+    const moe_dtype dtype = p->desc.dtype;
+    const size_t size = moe_dtype_size(dtype);
+    const uint8_t *a = output, *b = wanted;
+    int64_t first = -1, count = 0;
+    if (memcmp(a, b, (size_t)(tokens * p->width) * size) == 0)
+        return true;
+    for (int64_t i = tokens * p->width - 1; i >= 0; i--)
+        if (memcmp(a + (size_t)i * size, b + (size_t)i * size, size) != 0) {
+            first = i;
+            count++;
+        }
+    return complain("BITS DIFFER in %d values from row %d col %d: got %.7g for %.7g", (int)count,
+                    (int)(first / p->width), (int)(first % p->width),
+                    moe_load_float(a, dtype, first), moe_load_float(b, dtype, first));
+}
+
 static bool check_ids(const pool *p, const answer *a, const batch *b) {
     const int64_t k = p->desc.top_k;
     for (int64_t slot = 0; b->call.ids_out && slot < b->call.tokens * k; slot++) {

@@ -32,6 +32,12 @@ double tolerance_of(const moe_layer *layer);
 bool check_rows(const pool *p, const answer *a, const int32_t *picks, int64_t tokens,
                 const void *output, moe_dtype dtype, double tolerance);
 
+/* Whether one row's ids are experts, each at most once. */
+bool check_distinct(const int32_t *ids, int32_t top_k, int32_t experts, int64_t row);
+
+/* Whether two outputs have the same bits. */
+bool check_same_bits(const pool *p, const void *output, const void *wanted, int64_t tokens);
+
 bool check_batch(pool *p, const moe_layer *layer, const batch *b);
 
 /* A step: runs the batch, and checks it. */

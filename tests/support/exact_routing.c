@@ -26,18 +26,22 @@ static int best_first(const void *left, const void *right) {
     return a->rank != b->rank ? (a->rank < b->rank) - (a->rank > b->rank) : a->id - b->id;
 }
 
-/* Sorts, and says whether the first `wanted` places are beyond doubt. An exact tie is: it goes to
- * the lower id. */
-static bool rank(candidate *list, int32_t count, int32_t wanted) {
+static void sort(candidate *list, int32_t count) {
     qsort(list, (size_t)count, sizeof *list, best_first);
-    for (int32_t i = 0; i < wanted; i++) {
-        int32_t next = i + 1;
-        while (next < count && list[next].rank == list[i].rank)
-            next++;
-        if (next < count && list[i].rank - list[next].rank <= list[i].doubt + list[next].doubt)
-            return false;
-    }
-    return true;
+}
+
+static bool is_near(const candidate *a, const candidate *b) {
+    return a->rank != b->rank && fabs(a->rank - b->rank) <= a->doubt + b->doubt;
+}
+
+/* Whether this place in a sorted list is beyond doubt. An exact tie is: it goes to the lower id. */
+static bool is_settled(const candidate *list, int32_t count, int32_t place) {
+    int32_t above = place, below = place;
+    while (above > 0 && list[above].rank == list[place].rank)
+        above--;
+    while (below < count - 1 && list[below].rank == list[place].rank)
+        below++;
+    return !is_near(&list[above], &list[place]) && !is_near(&list[place], &list[below]);
 }
 
 static void score_all(const moe_desc *desc, const double *logits, double *scores) {
@@ -63,14 +67,15 @@ static int32_t keep_groups(const moe_desc *desc, candidate *experts, bool *certa
     candidate groups[MOE_MAX_EXPERTS], kept[MOE_MAX_EXPERTS];
     for (int32_t g = 0; g < desc->num_groups; g++) {
         candidate *group = experts + (ptrdiff_t)g * members;
-        rank(group, members, 0);
+        sort(group, members);
         groups[g] = (candidate){g, group[0].rank, group[0].doubt};
         if (desc->group_scoring == MOE_GROUP_TOP2_SUM) {
             groups[g].rank += group[1].rank;
             groups[g].doubt += group[1].doubt;
         }
     }
-    *certain = rank(groups, desc->num_groups, desc->topk_groups);
+    sort(groups, desc->num_groups);
+    *certain = is_settled(groups, desc->num_groups, desc->topk_groups - 1);
     const int32_t count = desc->topk_groups * members;
     for (int32_t i = 0; i < count; i++)
         kept[i] = experts[groups[i / members].id * members + i % members];
@@ -101,15 +106,16 @@ exact_choice exact_route(const moe_desc *desc, const moe_router *router, const d
     const bool sums = router->selection_bias || desc->group_scoring == MOE_GROUP_TOP2_SUM;
     for (int32_t e = 0; e < desc->num_experts; e++) {
         const double sum = scores[e] + (router->selection_bias ? router->selection_bias[e] : 0.0);
-        const double doubt = scores[e] * (2.0 * error + 5e-6) + fabs(sum) * 2e-7 + 1e-37;
+        const double doubt = scores[e] * (2.0 * error + 2e-5) + fabs(sum) * 2e-7 + 1e-37;
         experts[e] = sums ? (candidate){e, sum, doubt} : (candidate){e, logits[e], error};
     }
     const int32_t count =
         desc->num_groups > 1 ? keep_groups(desc, experts, &choice.certain) : desc->num_experts;
-    choice.certain &= rank(experts, count, desc->top_k);
+    sort(experts, count);
 
     double total = 0.0;
     for (int32_t j = 0; j < desc->top_k; j++) {
+        choice.certain &= is_settled(experts, count, j);
         choice.ids[j] = experts[j].id;
         choice.weights[j] =
             desc->scoring == MOE_SPARSEMIXER
@@ -117,6 +123,8 @@ exact_choice exact_route(const moe_desc *desc, const moe_router *router, const d
                 : scores[experts[j].id];
         total += choice.weights[j];
     }
+    /* Scores that underflow in F32 have no ratio. */
+    choice.certain &= isfinite(total) && (!desc->renormalize || total > 1e-25);
     const double divisor =
         desc->renormalize ? fmax(total + desc->renormalize_epsilon, desc->renormalize_floor) : 1.0;
     for (int32_t j = 0; j < desc->top_k; j++)

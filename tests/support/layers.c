@@ -165,6 +165,7 @@ static bool begin_turn(walk *w, int32_t kernel, bool first) {
         return false;
     w->precisions_seen |= precisions;
     w->served |= !verdict.monolithic;
+    w->precision = verdict.activation_precision;
     w->monolithic = verdict.monolithic;
     w->reference = strcmp(chosen.backend->name, "reference") == 0;
     char title[224] = "";
@@ -199,9 +200,13 @@ bool walk_next(walk *w) {
     return false;
 }
 
+bool load_dummy(moe_layer *layer) {
+    return succeeded(moe_layer_load_dummy(layer, DUMMY_SEED, main_rig()->stream));
+}
+
 bool walk_next_loaded(walk *w) {
     while (walk_next(w))
-        if (succeeded(moe_layer_load_dummy(w->layer, DUMMY_SEED, main_rig()->stream)))
+        if (load_dummy(w->layer))
             return true;
     return false;
 }

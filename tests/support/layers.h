@@ -28,7 +28,8 @@ void draw_routing(moe_desc *desc, chance *c, int32_t most_experts, int32_t most_
  * The loop must run to its end. */
 typedef struct walk {
     moe_layer *layer;
-    moe_desc desc; /* in normal form, with the kernel's name and the precision */
+    moe_desc desc;     /* in normal form, with the kernel's name and the precision */
+    int32_t precision; /* of the routed experts' activations: 8 or 16 */
     bool monolithic, reference;
 
     const char *label;
@@ -40,6 +41,8 @@ typedef struct walk {
 
 walk walk_over(const char *label, const moe_desc *desc);
 bool walk_next(walk *w);
+
+bool load_dummy(moe_layer *layer);
 
 /* As walk_next, with dummy weights. */
 bool walk_next_loaded(walk *w);

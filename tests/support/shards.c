@@ -6,12 +6,16 @@
 
 enum { BATCHES = 2 };
 
-static bool add_rank(const pool *p, const moe_desc *desc, weight_loader load,
-                     const batch batches[BATCHES], float *const sums[BATCHES]) {
+static bool load(const pool *p, moe_layer *layer) {
+    return p->solver ? handmade_load(layer, p->solver) : load_dummy(layer);
+}
+
+static bool add_rank(const pool *p, const moe_desc *desc, const batch batches[BATCHES],
+                     float *const sums[BATCHES]) {
     moe_layer *layer = NULL;
     step("tp%d ep%d load", desc->tp_rank, desc->ep_rank);
-    bool good = succeeded(moe_layer_create(desc, suite_device(), NULL, 0, &layer)) &&
-                load(layer, p->solver);
+    bool good =
+        succeeded(moe_layer_create(desc, suite_device(), NULL, 0, &layer)) && load(p, layer);
     for (int i = 0; good && i < BATCHES; i++) {
         const moe_call *call = &batches[i].call;
         step("tp%d ep%d T%d", desc->tp_rank, desc->ep_rank, (int)call->tokens);
@@ -30,7 +34,7 @@ static bool regroups(const moe_bank *bank, int32_t ranks) {
            bank->encoding.input_scaling != MOE_INPUT_STATIC;
 }
 
-void check_rank_sum(pool *p, const walk *w, int32_t tp_size, int32_t ep_size, weight_loader load) {
+static void check_rank_sum(pool *p, const walk *w, int32_t tp_size, int32_t ep_size) {
     const moe_model *whole = &w->layer->chosen.model;
     const int64_t counts[BATCHES] = {w->reference ? 1 : 3, w->reference ? 4 : 37};
     batch batches[BATCHES];
@@ -46,7 +50,7 @@ void check_rank_sum(pool *p, const walk *w, int32_t tp_size, int32_t ep_size, we
     for (int32_t rank = 0; good && rank < tp_size * ep_size; rank++) {
         desc.tp_rank = rank % tp_size;
         desc.ep_rank = rank / tp_size;
-        good = add_rank(p, &desc, load, batches, sums);
+        good = add_rank(p, &desc, batches, sums);
     }
     const bool regrouped =
         regroups(&whole->routed, tp_size) || regroups(&whole->shared, tp_size * ep_size);
@@ -60,16 +64,19 @@ void check_rank_sum(pool *p, const walk *w, int32_t tp_size, int32_t ep_size, we
     }
 }
 
-static bool load_dummy(moe_layer *layer, const void *source) {
-    (void)source;
-    return succeeded(moe_layer_load_dummy(layer, DUMMY_SEED, main_rig()->stream));
+/* Destroys the pool. */
+static void check_every_kernel(pool p, int32_t tp_size, int32_t ep_size) {
+    char label[32];
+    (void)snprintf(label, sizeof label, "tp%d ep%d", tp_size, ep_size);
+    for (walk w = walk_over(label, &p.desc); walk_next(&w);)
+        check_rank_sum(&p, &w, tp_size, ep_size);
+    pool_destroy(&p);
 }
 
 void check_shards(const moe_desc *desc, int32_t tp_size, int32_t ep_size) {
-    char label[32];
-    (void)snprintf(label, sizeof label, "tp%d ep%d", tp_size, ep_size);
-    pool p = pool_create(desc, token_cost(desc) > 4 << 20 ? 5 : 0);
-    for (walk w = walk_over(label, desc); walk_next(&w);)
-        check_rank_sum(&p, &w, tp_size, ep_size, load_dummy);
-    pool_destroy(&p);
+    check_every_kernel(pool_create(desc, token_cost(desc) > 4 << 20 ? 5 : 0), tp_size, ep_size);
+}
+
+void check_handmade_shards(const handmade *h, int32_t tp_size, int32_t ep_size) {
+    check_every_kernel(handmade_pool(h), tp_size, ep_size);
 }

@@ -1,0 +1,20 @@
+/* Calls that run from a captured graph. */
+#ifndef MOE_TESTS_SUPPORT_REPLAY_H
+#define MOE_TESTS_SUPPORT_REPLAY_H
+
+#include "support/batch.h"
+#include "support/streams.h"
+
+/* A step: runs the batch from `g`, and checks it. A `g` that is all zero captures the call first;
+ * later batches must have the same shape. */
+bool replay_batch(pool *p, const moe_layer *layer, const batch *b, graph *g);
+
+enum { GRAPH_CALLS = 3, MOST_STREAMS = 2 };
+
+/* On each stream, in a thread of its own and with its own context and workspace, replays a graph
+ * of calls with these token counts. The tokens and their routing change between replays and
+ * nothing is waited for. Every replay must give the bits of a plain run, which is checked. */
+void check_replays(pool *p, const moe_layer *layer, moe_entry entry,
+                   const int64_t tokens[GRAPH_CALLS], int streams, int replays);
+
+#endif
