@@ -16,8 +16,10 @@ size_t cpu_memory_bytes(void) {
 static bool open_cpu(machine *m) {
     m->memory_bytes = cpu_memory_bytes();
 #ifdef _SC_LEVEL3_CACHE_SIZE
+    /* A virtual machine may be told of the whole package's cache, far more than its cores reach. */
     const long cache = sysconf(_SC_LEVEL3_CACHE_SIZE);
-    m->cache_bytes = cache > 0 ? (size_t)cache : 0;
+    const long reach = 32L * MIB * sysconf(_SC_NPROCESSORS_ONLN);
+    m->cache_bytes = cache > 0 ? (size_t)(cache < reach ? cache : reach) : 0;
 #endif
     return true;
 }

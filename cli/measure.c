@@ -123,11 +123,21 @@ static bool count_work(const rig *r, const batch *b, measurement *result) {
     return fetched;
 }
 
+static bool is_cold(const rig *r, int64_t copies, int64_t calls, double bytes_per_call) {
+    const double cold = cold_bytes(r->machine);
+    if ((double)(copies - 1) * bytes_per_call >= cold)
+        return true;
+    /* A copy takes a CPU seconds to make. Where calls pick evenly among weights of 16 times the
+     * cache, at most a sixteenth of what they read is still there. */
+    return !r->machine->device.arch && !r->zipf && (double)(calls - 1) * bytes_per_call >= cold &&
+           (double)copies * (double)r->chosen.packed_size >= 8.0 * cold;
+}
+
 /* A power of two that divides the calls, so that the cycle also holds from replay to replay. */
 static bool make_copies(rig *r, const batch *b, measurement *result, int64_t *copies) {
     const double room = 0.6 * (double)r->machine->memory_bytes / (double)r->chosen.packed_size;
     for (*copies = 1;; *copies *= 2) {
-        result->warm = (double)(*copies - 1) * result->bytes < cold_bytes(r->machine);
+        result->warm = !is_cold(r, *copies, b->calls, result->bytes);
         if (!result->warm || *copies == b->calls || 2.0 * (double)*copies > room)
             break;
     }
