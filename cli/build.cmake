@@ -26,12 +26,22 @@ else()
   target_sources(command_parts PRIVATE ${here}/machine_no_cuda.c)
 endif()
 
-# The command can be linked once the library reads checkpoints.
-execute_process(COMMAND grep -rq "^moe_status moe_layer_load(" ${PROJECT_SOURCE_DIR}/src
-  RESULT_VARIABLE no_reader)
-if(no_reader)
-  return()
-endif()
 add_executable(command ${here}/main.c)
 target_link_libraries(command PRIVATE command_parts)
 set_target_properties(command PROPERTIES OUTPUT_NAME moekit LINKER_LANGUAGE C)
+
+if(MOEKIT_TESTS)
+  find_library(CMOCKA cmocka REQUIRED)
+  add_executable(test_cli_checks tests/test_cli/checks.c)
+  target_include_directories(test_cli_checks PRIVATE . src)
+  target_link_libraries(test_cli_checks PRIVATE command_parts ${CMOCKA})
+  set_target_properties(test_cli_checks PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+  add_test(NAME test_cli_checks COMMAND test_cli_checks)
+  foreach(device cpu cuda)
+    add_test(NAME test_cli.${device}
+      COMMAND python3 tests/test_cli/command.py $<TARGET_FILE:command> ${device}
+      WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  endforeach()
+  set_tests_properties(test_cli_checks test_cli.cpu PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+  set_tests_properties(test_cli.cuda PROPERTIES LABELS gpu RESOURCE_LOCK gpu SKIP_RETURN_CODE 77)
+endif()

@@ -1,0 +1,420 @@
+"""The moekit command, as a user drives it. usage: command.py MOEKIT cpu|cuda [unittest flags]"""
+
+import csv
+import json
+import math
+import os
+import pty
+import random
+import resource
+import struct
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+MOEKIT, DEVICE = sys.argv[1:3]
+H, WIDTH, E, K = 64, 96, 4, 2
+CONFIG = {
+    "model_type": "mixtral",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 1,
+    "hidden_act": "silu",
+    "hidden_size": H,
+    "intermediate_size": WIDTH,
+    "num_local_experts": E,
+    "num_experts_per_tok": K,
+}
+BLOCK = "model.layers.0.block_sparse_moe."
+CODES = {"F16": "e", "F32": "f", "I32": "i"}
+
+
+def encode(dtype, values):
+    if dtype == "BF16":
+        return b"".join(struct.pack("<f", value)[2:] for value in values)
+    return struct.pack(f"<{len(values)}{CODES[dtype]}", *values)
+
+
+def decode(dtype, data):
+    if dtype == "BF16":
+        dtype, data = "F32", b"".join(b"\0\0" + data[i : i + 2] for i in range(0, len(data), 2))
+    return [value for (value,) in struct.iter_unpack("<" + CODES[dtype], data)]
+
+
+def save(path, tensors):
+    """`tensors` maps names to (dtype, shape, values)."""
+    header, body = {}, b""
+    for name, (dtype, shape, values) in tensors.items():
+        start, body = len(body), body + encode(dtype, values)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, len(body)]}
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
+
+
+def load(path):
+    raw = path.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header, body = json.loads(raw[8:start]), raw[start:]
+    kernel = header.pop("__metadata__")["kernel"]
+    assert start % 8 == 0 and max(t["data_offsets"][1] for t in header.values()) == len(body)
+    return kernel, {
+        name: (t["dtype"], t["shape"], decode(t["dtype"], body[slice(*t["data_offsets"])]))
+        for name, t in header.items()
+    }
+
+
+def matrix(seed, rows, columns, scale):
+    """Values that every float type holds exactly."""
+    draw = random.Random(seed)
+    return [[draw.randint(-100, 100) * scale for _ in range(columns)] for _ in range(rows)]
+
+
+def flat(rows):
+    return [value for row in rows for value in row]
+
+
+def times(rows, x):
+    return [sum(w * v for w, v in zip(row, x)) for row in rows]
+
+
+WEIGHTS = {"gate": matrix("gate", E, H, 2**-9)} | {
+    f"experts.{e}.{name}": matrix(f"{e}{name}", *shape, 2**-9)
+    for e in range(E)
+    for name, shape in (("w1", (WIDTH, H)), ("w3", (WIDTH, H)), ("w2", (H, WIDTH)))
+}
+HIDDEN = matrix("hidden", 5, H, 2**-6)
+
+
+def mixtral(x):
+    """One token's experts, their weights and its output."""
+    logits = times(WEIGHTS["gate"], x)
+    ids = sorted(range(E), key=lambda e: -logits[e])[:K]
+    weights = [math.exp(logits[e]) / sum(math.exp(logits[i]) for i in ids) for e in ids]
+    outputs = []
+    for e in ids:
+        gate, up = times(WEIGHTS[f"experts.{e}.w1"], x), times(WEIGHTS[f"experts.{e}.w3"], x)
+        inner = [g / (1 + math.exp(-g)) * u for g, u in zip(gate, up)]
+        outputs.append(times(WEIGHTS[f"experts.{e}.w2"], inner))
+    return ids, weights, times(zip(*outputs), weights)
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = Path(scratch.name)
+        self.model = self.make_model("model")
+        tensors = {
+            f"{BLOCK}{name}.weight": ("BF16", [len(rows), len(rows[0])], flat(rows))
+            for name, rows in WEIGHTS.items()
+        }
+        save(self.model / "model.safetensors", tensors)
+
+    def make_model(self, name, **changes):
+        folder = self.folder / name
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+        return folder
+
+    def moekit(self, *words, status=0, says="", **how):
+        how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
+        done = subprocess.run([MOEKIT, *map(str, words)], text=True, timeout=300, **how)
+        self.assertEqual(done.returncode, status, f"{words}: {done.stdout} {done.stderr}")
+        self.assertIn(says, done.stderr or "")
+        return done.stdout
+
+
+class Usage(Case):
+    def test_help_and_version(self):
+        self.assertRegex(self.moekit("--version"), r"^moekit \d+\.\d+\.\d+\n$")
+        for command in ("run", "explain", "verify", "bench"):
+            self.assertIn(command, self.moekit("--help"))
+            self.assertIn("--moe-backend", self.moekit(command, "-h"))
+
+    def test_wrong_usage_gives_2_and_names_the_fault(self):
+        for line, says in {
+            "": "usage",
+            "serve m": "serve",
+            "explain": "MODEL is missing",
+            "explain m n": "second MODEL",
+            "explain m --jsonl": "--jsonl",
+            "explain m --json=1": "takes no value",
+            "explain m --tokens 1": "--tokens",
+            "explain m --layer": "needs a value",
+            "explain m --layer --json": "needs a value",
+            "explain m --layer -1": "--layer",
+            "explain m --layer 1x": "'1x'",
+            "explain m --layer 99999999999999999999": "--layer",
+            "explain m -tp 0": "--tensor-parallel-size",
+            "explain m --dtype int8": "bfloat16",
+            "explain m --arch sm75": "sm80",
+            "explain m --arch cuda": "--arch",
+            "explain m --device sm90": "--device",
+            "explain m --device cuda:": "--device",
+            "explain m --arch sm90 --device cpu": "give one",
+            "run m --input i": "--output is missing",
+            "verify m --tokens 0": "--tokens",
+            "verify m --tokens 1,,2": "--tokens",
+            "verify m --tokens 1,": "--tokens",
+            "verify m --tokens 1" + ",1" * 256: "256",
+            "bench m --suite": "no MODEL",
+            "bench m --format bf16": "--suite",
+            "bench m --routing zipf --entry hidden": "logits",
+            "bench --suite --format bf16,fp8": "'fp8'",
+            "bench --suite --shape qwen3": "qwen3-30b-a3b",
+        }.items():
+            with self.subTest(line):
+                self.assertEqual(self.moekit(*line.split(), status=2, says=says), "")
+
+    def test_refusals_give_1(self):
+        self.moekit("explain", self.folder / "absent", status=1, says="absent")
+        self.moekit("explain", self.model, "--layer", 3, status=1, says="3")
+        self.moekit("explain", self.model, "--moe-backend", "triton", status=1, says="portable")
+        self.moekit("explain", self.model, "--moe-backend", "x" * 99, status=1, says="unknown")
+        self.moekit("explain", self.model, "-q", "fp7", status=1, says="fp7")
+        self.moekit("verify", self.model, "--device", "cuda:99", status=1)
+        dense = self.folder / "config.json"
+        dense.write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1}))
+        self.moekit("explain", dense, status=1, says="no MoE layer")
+
+    def test_control_characters_do_not_reach_the_terminal(self):
+        self.moekit("explain", "m", "--dtype", "\x1b[2J", status=2, says="'?[2J'")
+
+    def test_a_full_disk_under_standard_output_is_a_failure(self):
+        with open("/dev/full", "w") as full:
+            self.moekit("--version", stdout=full, status=1, says="standard output")
+
+
+class Explain(Case):
+    def explain(self, *flags):
+        return json.loads(self.moekit("explain", self.model, "--json", *flags))
+
+    def test_json(self):
+        report = self.explain("--device", DEVICE)
+        wanted = {"hidden_size": H, "intermediate_size": WIDTH, "num_experts": E, "top_k": K}
+        wanted |= {"scoring": "softmax", "renormalize": True, "weight_format": "bf16"}
+        self.assertEqual(report["layer"] | wanted, report["layer"])
+        self.assertIsInstance(report["layer"]["routed_scaling"], float)
+        self.assertNotIn("group_size", report["layer"])
+        self.assertEqual(report["routing_method"], "Renormalize")
+        serving = [kernel["name"] for kernel in report["kernels"] if "min_tokens" in kernel]
+        self.assertEqual(report["selected"], serving)
+        self.assertTrue(serving and "reference.modular" not in serving)
+        self.assertTrue(all(kernel["reason"] for kernel in report["kernels"]))
+
+    def test_flags_in_each_spelling(self):
+        report = self.explain(
+            "--arch=cpu", "--moe_backend=Reference", "-q", "int4", "--dtype", "half"
+        )
+        self.assertEqual(report["selected"], ["reference.modular"])
+        wanted = {"weight_format": "int4", "group_size": 128, "dtype": "f16"}
+        self.assertEqual(report["layer"] | wanted, report["layer"])
+
+    def test_uneven_ranks(self):
+        report = self.explain("--arch", "cpu", "-tp", 3, "--enable-expert-parallel")
+        first, second, third = (rank["weight_bytes"] for rank in report["ranks"])
+        self.assertGreater(first, 1.9 * second)
+        self.assertEqual(second, third)
+        self.assertEqual(report["layer"]["num_experts"], E)
+
+    def test_the_table_gives_every_kernel_its_reason(self):
+        flags = ("--device", DEVICE, "-tp", 3, "-ep")
+        table = self.moekit("explain", self.model, *flags)
+        self.assertIn("on each of ranks 1 to 2", table)
+        for kernel in self.explain(*flags)["kernels"]:
+            self.assertIn(f"{kernel['name']:20}{kernel['reason']}", table)
+
+
+class Run(Case):
+    def setUp(self):
+        super().setUp()
+        self.source, self.results = self.folder / "in", self.folder / "results"
+        self.results.mkdir()
+        self.output = self.results / "out"
+        self.give("BF16", [len(HIDDEN), H], flat(HIDDEN))
+
+    def give(self, *tensor):
+        save(self.source, {"hidden_states": tensor})
+
+    def run_block(self, *flags, **how):
+        files = ("--input", self.source, "--output", self.output)
+        self.moekit("run", self.model, "--layer", 0, "--device", DEVICE, *files, *flags, **how)
+
+    def assert_right(self, dtype="BF16"):
+        kernel, got = load(self.output)
+        ids, weights, output = (flat(part) for part in zip(*map(mixtral, HIDDEN)))
+        self.assertRegex(kernel, r"^\w+\.\w+$")
+        self.assertEqual(got["topk_ids"], ("I32", [len(HIDDEN), K], ids))
+        self.assertLess(math.dist(got["topk_weights"][2], weights), 1e-3)
+        self.assertEqual(got["output"][:2], (dtype, [len(HIDDEN), H]))
+        self.assertLess(math.dist(got["output"][2], output), 0.01 * math.hypot(*output))
+        self.assertEqual(os.listdir(self.results), ["out"])
+
+    def assert_refused(self, says, *flags, **how):
+        self.run_block(*flags, status=1, says=says, **how)
+        self.assertEqual(os.listdir(self.results), [])
+
+    def test_each_input_type(self):
+        for given, dtype, wanted in (
+            ("BF16", "auto", "BF16"),
+            ("F32", "auto", "BF16"),
+            ("F16", "bfloat16", "BF16"),
+            ("BF16", "float16", "F16"),
+        ):
+            with self.subTest(given=given, dtype=dtype):
+                self.give(given, [len(HIDDEN), H], flat(HIDDEN))
+                self.run_block("--dtype", dtype)
+                self.assert_right(wanted)
+
+    def test_shards_sum_to_the_layer(self):
+        for flags in ("-tp 2", "-tp=8", "-tp 3 -ep", "-tp 6 -ep", "--enforce-eager"):
+            with self.subTest(flags):
+                self.run_block(*flags.split())
+                self.assert_right()
+
+    def test_no_tokens(self):
+        self.give("BF16", [0, H], [])
+        self.run_block("-tp", 2)
+        shapes = {name: tensor[1] for name, tensor in load(self.output)[1].items()}
+        self.assertEqual(shapes, {"output": [0, H], "topk_ids": [0, K], "topk_weights": [0, K]})
+
+    def test_bad_input_leaves_no_file(self):
+        self.source.write_bytes(self.source.read_bytes()[:-1])
+        self.assert_refused(str(self.source))
+        self.give("BF16", [2, H + 1], [0] * 2 * (H + 1))
+        self.assert_refused(f"hidden_size is {H}")
+        self.give("BF16", [1, 1, H], [0] * H)
+        self.assert_refused("3 dimensions")
+        self.give("I32", [1, H], [0] * H)
+        self.assert_refused("I32")
+        save(self.source, {"x": ("BF16", [1, H], [0] * H)})
+        self.assert_refused("hidden_states")
+        self.source.unlink()
+        self.assert_refused(str(self.source))
+
+    def test_missing_weights_leave_no_file_and_dummy_needs_none(self):
+        (self.model / "model.safetensors").unlink()
+        self.assert_refused("safetensors")
+        self.run_block("--load-format", "dummy")
+        self.assertGreater(math.hypot(*load(self.output)[1]["output"][2]), 1)
+
+    def test_a_failed_write_keeps_the_old_file(self):
+        def limit():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+
+        self.output.write_text("old")
+        self.run_block(status=1, says="cannot write", preexec_fn=limit)
+        self.assertEqual((os.listdir(self.results), self.output.read_text()), (["out"], "old"))
+
+    def test_an_output_that_cannot_be_a_file(self):
+        for self.output in (self.results, self.results / "absent" / "out"):
+            self.assert_refused("cannot write")
+
+    def test_a_link_is_followed(self):
+        target = self.folder / "target"
+        target.touch()
+        self.output.symlink_to(target)
+        self.run_block()
+        self.assert_right()
+        self.assertTrue(self.output.is_symlink())
+
+
+class Verify(Case):
+    def verify(self, *flags):
+        text = self.moekit("verify", self.model, "--device", DEVICE, *flags)
+        rows = [line.split()[1:] for line in text.splitlines() if line.startswith("ok ")]
+        self.assertIn(f"{len(rows)} passed, 0 failed", text)
+        return rows
+
+    def test_every_usable_kernel_entry_and_count(self):
+        report = json.loads(self.moekit("explain", self.model, "--json", "--device", DEVICE))
+        wanted = [
+            [kernel["name"], entry, tokens, launch]
+            for kernel in report["kernels"]
+            if kernel["usable"] and kernel["built"] and kernel["name"] != "reference.modular"
+            for tokens in ("1", "7", "129", "4097")
+            for entry in ("hidden", "logits", "ids")[: 3 if kernel["kind"] == "modular" else 2]
+            for launch in ("eager", "graph")[: 1 if DEVICE == "cpu" else 2]
+        ]
+        self.assertEqual([row[:4] for row in self.verify()], wanted)
+
+    def test_ranks_with_dummy_quantized_weights(self):
+        self.assertTrue(
+            self.verify("--tokens=1,9", "-tp=5", "-ep", "-q=int4", "--load-format=dummy")
+        )
+
+    def test_fp8_activations_are_held_against_their_like(self):
+        flags = "--device cpu --moe-backend reference -q fp8 --activation-precision 8 --tokens 3"
+        rows = self.verify(*flags.split())
+        self.assertEqual([(row[0], row[5]) for row in rows], [("reference.modular", "0.025")] * 3)
+
+
+class Bench(Case):
+    def bench(self, *words, **how):
+        path = self.folder / "rows.csv"
+        text = self.moekit("bench", *words, "--device", DEVICE, "--csv", path, **how)
+        with path.open(newline="") as file:
+            rows = list(csv.DictReader(file))
+        for row in rows:
+            self.assertIn(row["kernel"], text)
+            self.assertTrue(0 < float(row["rel_err"]) < 0.01, row)
+            self.assertGreater(float(row["median_us"]), 0)
+        return rows
+
+    def test_csv_and_its_arithmetic(self):
+        model = self.make_model('a "b", c')
+        rows = self.bench(model, "--load-format=dummy", "--tokens=1,64", "--entry=ids")
+        cells = [(row["shape"], row["format"], row["tokens"], row["entry"]) for row in rows]
+        self.assertEqual(cells, [(str(model), "bf16", tokens, "ids") for tokens in ("1", "64")])
+        self.assertEqual([float(row["experts_hit"]) for row in rows], [K, E])
+        for row in rows:
+            flops = float(row["tflop_per_s"]) * float(row["median_us"]) * 1e6
+            self.assertAlmostEqual(flops / (int(row["tokens"]) * K * 6 * H * WIDTH), 1, places=2)
+
+    def test_zipf_routing_and_the_progress_bar(self):
+        model = self.make_model("wide", num_local_experts=128)
+        screen, terminal = pty.openpty()
+        self.addCleanup(os.close, screen)
+        self.addCleanup(os.close, terminal)
+        flags = ("--load-format=dummy", "--tokens=64", "--routing=zipf")
+        (row,) = self.bench(model, *flags, stderr=terminal)
+        # Uniform routing would hit 81.
+        self.assertTrue(45 < float(row["experts_hit"]) < 65, row)
+        self.assertIn(b"] 0/1 timing", os.read(screen, 4096))
+
+    def test_csv_can_share_standard_output(self):
+        log = self.folder / "log"
+        with log.open("w") as file:
+            flags = ("--device", DEVICE, "--tokens=1", "--csv=/dev/stdout")
+            self.moekit("bench", self.model, *flags, stdout=file)
+        self.assertRegex(log.read_text(), r"(?s)TFLOP/s.*shape,format,tokens")
+
+    def test_a_refused_layer_leaves_no_csv(self):
+        path = self.folder / "rows.csv"
+        flags = ("--suite", "--shape=mixtral-8x7b", "--moe-backend=marlin", "--csv", path)
+        self.moekit("bench", *flags, status=1, says="marlin")
+        self.assertFalse(path.exists())
+
+    def test_one_cell_of_the_suite(self):
+        (row,) = self.bench("--suite", "--shape=qwen3-30b-a3b", "--format=bf16", "--tokens=1")
+        cell = [row[key] for key in ("shape", "format", "tokens", "entry", "experts_hit")]
+        self.assertEqual(cell, ["qwen3-30b-a3b", "bf16", "1", "logits", "8.000"])
+        megabytes = float(row["gb_per_s"]) * float(row["median_us"]) * 1e-3
+        self.assertAlmostEqual(megabytes / (8 * 6 * 2048 * 768e-6), 1, delta=0.03)
+
+
+def has_device():
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
+        json.dump(CONFIG, config)
+        config.flush()
+        words = [MOEKIT, "explain", config.name, "--device", DEVICE]
+        complaint = subprocess.run(words, capture_output=True, text=True).stderr
+    return "no usable CUDA device" not in complaint and "no CUDA support" not in complaint
+
+
+if __name__ == "__main__":
+    if DEVICE != "cpu" and not has_device():
+        print("skipped: there is no GPU")
+        sys.exit(77)
+    unittest.main(argv=sys.argv[:1] + sys.argv[3:])
