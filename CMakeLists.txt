@@ -47,6 +47,7 @@ target_link_libraries(static PUBLIC dependencies)
 target_link_options(shared PRIVATE -Wl,--exclude-libs,ALL -Wl,--no-undefined)
 
 include(cli/build.cmake OPTIONAL)
+include(cmake/install.cmake)
 if(MOEKIT_TESTS)
   enable_testing()
   include(tests/build.cmake)
