@@ -1,0 +1,69 @@
+# Drives CMake in $(BUILD).
+#
+#   make             the libraries and build/moekit
+#   make run         build, then time and check one real model's layer on the best device
+#   make test        all tests; those that need a GPU are skipped without one
+#   make test-gpu    only those
+#   make lint        formatting, clang-tidy, ruff and mypy
+#   make install     under PREFIX, by default /usr/local
+#   make clean
+#
+# CUDA_ARCHS="80 90" builds for those GPUs alone, and is remembered until CUDA_ARCHS=all.
+# CMAKE_FLAGS goes to CMake as it is.
+
+BUILD ?= build
+JOBS ?= $(shell nproc)
+MAKEFLAGS += --no-print-directory
+
+empty :=
+comma := ,
+archs = $(subst $(empty) $(empty),;,$(strip $(subst $(comma), ,$(1))))
+asked = $(if $(CUDA_ARCHS),$(if $(filter all,$(CUDA_ARCHS)),-UMOEKIT_CUDA_ARCHS,\
+	"-DMOEKIT_CUDA_ARCHS=$(call archs,$(CUDA_ARCHS))"))
+configure = cmake -S . -B $(BUILD) --log-level=NOTICE $(1) $(asked) $(CMAKE_FLAGS)
+build = cmake --build $(BUILD) --parallel $(JOBS)
+ctest = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+# To start quickly, a first `make run` builds only for this machine's devices. It leaves this mark,
+# so that the next target widens the build again.
+narrowed = $(BUILD)/narrowed
+narrow = $(if $(CUDA_ARCHS),,$(if $(wildcard $(BUILD)/CMakeCache.txt),$(wildcard $(narrowed)),yes))
+
+.PHONY: all run test test-gpu lint install clean packages configure tests-built
+.NOTPARALLEL:
+
+all: configure
+	@$(build) --target shared static command
+
+run: $(if $(narrow),packages,configure)
+ifneq ($(narrow),)
+	@mkdir -p $(BUILD) && touch $(narrowed)
+	@$(call configure,$$(scripts/local-cuda-flags))
+endif
+	@$(build) --target command
+	$(BUILD)/moekit bench examples/qwen3-30b-a3b --load-format dummy --tokens 1,64
+
+test: tests-built
+	@$(ctest)
+
+test-gpu: tests-built
+	@$(ctest) --label-regex gpu
+
+lint: configure
+	@scripts/lint $(BUILD)
+
+install: all
+	@cmake --install $(BUILD) $(if $(PREFIX),--prefix "$(PREFIX)")
+
+clean:
+	@if [ -f $(BUILD)/CMakeCache.txt ]; then rm -rf $(BUILD); fi
+
+packages:
+	@scripts/install-packages
+
+configure: packages
+	@$(call configure,$(if $(wildcard $(narrowed)),-UMOEKIT_CUDA -UMOEKIT_CUDA_ARCHS))
+	@rm -f $(narrowed)
+
+tests-built: configure
+	@$(build)
