@@ -1,0 +1,171 @@
+/* The vector code of each instruction set against the scalar definitions, on the values that
+ * random weights never reach. */
+#include "cpu_test.h"
+#include "formats/window.h"
+
+enum { ROWS = MOE_CPU_PANEL, COLUMNS = MOE_CPU_BLOCK, INPUTS = COLUMNS + 1 };
+
+/* An ungated expert whose up matrix is one panel, holding every code. */
+typedef struct specimen {
+    moe_bank bank;
+    moe_expert_views views;
+    uint16_t data[ROWS * COLUMNS];
+    uint32_t scales[ROWS * COLUMNS];
+} specimen;
+
+static void make_specimen(specimen *s, moe_format format, int bits) {
+    moe_desc desc = {.size = sizeof desc,
+                     .hidden_size = COLUMNS,
+                     .intermediate_size = ROWS,
+                     .num_experts = 1,
+                     .top_k = 1,
+                     .activation = MOE_RELU2,
+                     .weights = {.format = format, .scale_dtype = MOE_F32}};
+    ASSERT_OK(moe_desc_normalize(&desc));
+    s->bank = moe_routed_bank(&desc);
+    s->bank.activation_bits = bits;
+    for (int i = 0; i < ROWS * COLUMNS; i++) {
+        uint8_t *scale_codes = (uint8_t *)s->scales;
+        if (s->bank.format.bits == 16) /* F16's subnormals, and neither format's infinities */
+            s->data[i] = format == MOE_FORMAT_F16 ? i * 31 % 0x7c00 | i << 15 : 0x3800 + i;
+        else
+            ((uint8_t *)s->data)[i] = (uint8_t)(i - i / 256); /* also in rows with no NaN */
+        if (s->bank.format.scale == MOE_SCALE_FLOAT)
+            s->scales[i] = moe_f32_bits(0.0030001f * (float)(i - 3));
+        else
+            scale_codes[i] = format == MOE_FORMAT_NVFP4 ? i % 127 | i << 7 : i * 3 % 190;
+    }
+    for (int m = 0; m < MOE_MATRICES; m++) {
+        s->views.matrix[m] = moe_view_window(&s->bank, m);
+        s->views.matrix[m].data = s->data;
+        s->views.matrix[m].scales = s->scales;
+    }
+}
+
+/* Input i picks column i. The last is all ones, which gives integer sums their extremes. */
+static float input_value(int input, int column) {
+    return (float)(input == column || input == COLUMNS);
+}
+
+static void check_output(const moe_view *view, int input, int row, float got) {
+    float weights[COLUMNS];
+    double want = 0.0, size = 0.0;
+    moe_view_decode(view, row, 0, COLUMNS, weights);
+    for (int k = 0; k < COLUMNS; k++) {
+        want += (double)input_value(input, k) * weights[k];
+        size += fabsf(input_value(input, k) * weights[k]);
+    }
+    /* The least E8M0 scale makes subnormal products. */
+    CHECK(isnan(want) ? isnan(got) : fabs(got - want) <= 1e-6 * size + 1e-40,
+          "%s: row %d gives %g for input %d, not %g", view->format.name, row, got, input, want);
+}
+
+static void check_inputs(const specimen *s, const uint8_t *packed, int first, int count) {
+    const moe_cpu_matrix m = moe_cpu_layout_of(&s->bank).up;
+    float values[INPUTS * COLUMNS], totals[INPUTS][ROWS];
+    moe_cpu_block blocks[INPUTS * COLUMNS / MOE_CPU_STEP];
+    const moe_cpu_operand operand = {(uint8_t *)values, blocks, count};
+    for (int i = 0; i < count; i++) {
+        float row[COLUMNS];
+        for (int k = 0; k < COLUMNS; k++)
+            row[k] = input_value(first + i, k);
+        m.engine->encode(&m, &operand, i, 0, COLUMNS, row);
+    }
+    moe_cpu_multiply(&m, packed + m.offset, &operand, totals[0]);
+    moe_cpu_best_stages()->finish(
+        totals[0], count, ((const moe_cpu_expert *)packed)->up_factors, NULL,
+        m.bias ? (const float *)(packed + m.offset + moe_cpu_bias_offset(&m)) : NULL);
+    for (int i = 0; i < count * ROWS; i++)
+        check_output(&s->views.matrix[MOE_UP], first + i / ROWS, i % ROWS,
+                     totals[i / ROWS][i % ROWS]);
+}
+
+static void every_code_and_scale_is_decoded_exactly(void **state) {
+    (void)state;
+    static specimen s;
+    for (int32_t level = 0; use_isa(level); level++)
+        for (int format = 0; format < MOE_FORMATS; format++)
+            for (int bits = 16; bits >= least_precision(format); bits -= 8) {
+                make_specimen(&s, format, bits);
+                uint8_t *packed = filled(moe_cpu_layout_of(&s.bank).bytes);
+                ASSERT_OK(moe_cpu_pack(&s.bank, &s.views, packed, NULL));
+                check_inputs(&s, packed, 0, INPUTS);
+                for (int input = 0; input < INPUTS; input++)
+                    check_inputs(&s, packed, input, 1);
+                free(packed);
+            }
+}
+
+static bool same_float(float a, float b) {
+    return moe_f32_bits(a) == moe_f32_bits(b) || (isnan(a) && isnan(b));
+}
+
+/* Every code, and the floats at and around the tie after it. */
+static void check_conversions(moe_dtype dtype) {
+    enum { CODES = 1 << 16 };
+    static uint16_t codes[CODES];
+    static float values[CODES], near[CODES];
+    const moe_cpu_stages *stages = moe_cpu_best_stages();
+    const uint32_t tie = dtype == MOE_BF16 ? 0x8000 : 0x1000;
+    for (int i = 0; i < CODES; i++)
+        codes[i] = (uint16_t)i;
+    stages->widen(codes, dtype, CODES, values);
+    for (int i = 0; i < CODES; i++)
+        CHECK(same_float(values[i], moe_load_float(codes, dtype, i)), "%#x widens wrongly", i);
+    for (uint32_t offset = tie - 1; offset <= tie + 1; offset++) {
+        for (int i = 0; i < CODES; i++)
+            near[i] = moe_f32_from_bits(moe_f32_bits(values[i]) + offset);
+        stages->narrow(near, CODES, codes, dtype);
+        for (int i = 0; i < CODES; i++)
+            CHECK(same_float(moe_load_float(codes, dtype, i), moe_round_to(dtype, near[i])),
+                  "%a narrows wrongly", near[i]);
+    }
+}
+
+static void conversions_are_exact(void **state) {
+    (void)state;
+    for (int32_t level = 0; use_isa(level); level++) {
+        check_conversions(MOE_BF16);
+        check_conversions(MOE_F16);
+    }
+}
+
+static void check_activation(moe_nonlinearity f, float gate) {
+    float row[MOE_CPU_PANEL], ups[MOE_CPU_HALF_PANEL];
+    for (int i = 0; i < MOE_CPU_HALF_PANEL; i++) {
+        ups[i] = i ? ldexpf(i % 2 ? -1.3f : 1.1f, i - 20) : NAN;
+        row[i] = f.kind == MOE_RELU2 ? ups[i] : gate;
+        row[MOE_CPU_HALF_PANEL + i] = ups[i];
+    }
+    moe_cpu_best_stages()->activate(f, row, 1);
+    for (int i = 0; i < MOE_CPU_HALF_PANEL; i++) {
+        const float want = moe_activate(f, gate, ups[i]);
+        /* 1 + erf cancels for negative gates, in the definition too. */
+        const float slack = f.kind == MOE_GEGLU_ERF ? 4e-7f * fabsf(gate * ups[i]) : 1e-30f;
+        CHECK(same_float(row[i], want) || fabsf(row[i] - want) <= 2e-6f * fabsf(want) + slack,
+              "%s(%g, %g) is %g, not %g", moe_activation_name(f.kind), gate, ups[i], row[i], want);
+    }
+}
+
+static void activations_match_their_definitions(void **state) {
+    (void)state;
+    static const float odd[] = {0.0f, NAN, INFINITY, -INFINITY, 1e30f, -1e30f, -87.5f, -200.0f};
+    for (int32_t level = 0; use_isa(level); level++)
+        for (int kind = MOE_SWIGLU; kind <= MOE_SITU; kind++) {
+            const moe_nonlinearity f = {kind, 1.702f, 7.0f};
+            for (int i = 0; i < MOE_COUNT(odd); i++)
+                check_activation(f, odd[i]);
+            for (int i = -200; i < 60; i++)
+                check_activation(f, (i % 2 ? -1.0f : 1.0f) * exp2f((float)i / 9));
+        }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_code_and_scale_is_decoded_exactly),
+        cmocka_unit_test(conversions_are_exact),
+        cmocka_unit_test(activations_match_their_definitions),
+    };
+    print_isas();
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
