@@ -111,8 +111,11 @@ moe_status moe_inventory_missing(const moe_inventory *inventory, const char *key
 }
 
 moe_dtype moe_item_float_type(const moe_item *item) {
-    static const moe_dtype types[] = {MOE_DTYPE_DEFAULT, MOE_BF16, MOE_F16, MOE_F32};
-    return types[moe_word_index("BF16|F16|F32", item->tensor.dtype) + 1];
+    const char *dtype = item->tensor.dtype;
+    return strcmp(dtype, "BF16") == 0  ? MOE_BF16
+           : strcmp(dtype, "F16") == 0 ? MOE_F16
+           : strcmp(dtype, "F32") == 0 ? MOE_F32
+                                       : MOE_DTYPE_DEFAULT;
 }
 
 static bool is_zero(const moe_item *item) {

@@ -49,11 +49,6 @@ static void refuse_if_set(moe_config *c, const char *keys) {
             moe_config_refuse(c, "which moekit does not implement for this family");
 }
 
-static void finish_deepseek_v2(moe_config *c, moe_desc *d) {
-    if (moe_config_choice(c, "topk_method", "greedy|group_limited_greedy", 0) == 0)
-        d->num_groups = 1;
-}
-
 static void finish_minimax(moe_config *c, moe_desc *d) {
     d->selection_bias = moe_config_bool(c, "use_routing_bias", true);
     refuse_if_set(c, "shared_intermediate_size");
@@ -82,7 +77,7 @@ static void finish_phi(moe_config *c, moe_desc *d) {
 static void finish_ernie(moe_config *c, moe_desc *d) {
     d->renormalize_floor = moe_config_float(c, "moe_norm_min", 1e-12f);
     d->selection_bias = moe_config_bool(c, "moe_use_aux_free", true);
-    refuse_if_set(c, "use_bias");
+    refuse_if_set(c, "use_bias|moe_group_experts");
 }
 
 static void finish_hunyuan(moe_config *c, moe_desc *d) {
@@ -148,7 +143,7 @@ const moe_family moe_families[] = {
 
     {"deepseek_v2", .names = &deepseek, ROUTED_KEYS, .shared_count = 2,
      .sets = MOE_SETS_GROUPS | MOE_SETS_SCALING,
-     .kind = moe_after_dense_layers, .finish = finish_deepseek_v2},
+     .kind = moe_after_dense_layers},
     {"deepseek_v3|deepseek_v32|kimi_k2|kimi_k25", LIKE_V3, .shared_count = 1, .first_dense = 3,
      .base = {V3_ROUTING, .num_groups = 8, .topk_groups = 4, .routed_scaling = 2.5f}},
     {"deepseek_v4", .names = &deepseek_v4, ROUTED_KEYS, .shared_count = 1, .first_dense = 3,

@@ -52,8 +52,10 @@ static moe_status find_family(const moe_checkpoint *checkpoint, moe_config *c,
 }
 
 static int32_t expert_count(moe_config *c, const moe_family *f) {
-    return moe_config_int(c, f->experts_key ? f->experts_key : "num_experts|num_local_experts",
-                          MOE_REQUIRED, 0, MOE_MAX_EXPERTS);
+    const char *keys = f->experts_key ? f->experts_key : "num_local_experts|num_experts";
+    if (!moe_config_value(c, keys))
+        moe_config_fail(c, MOE_BAD_FILE, "%s is missing", keys);
+    return moe_config_int(c, keys, 0, 0, MOE_MAX_EXPERTS);
 }
 
 static moe_layer_kind kind_of(moe_config *c, const moe_family *f, int32_t layer) {
@@ -73,7 +75,7 @@ static moe_status choose_layer(moe_config *c, const moe_family *f, int32_t index
     if (index < -1 || index >= layers)
         return MOE_FAIL(MOE_INVALID, "there is no layer %d: the model has layers 0 to %d", index,
                         layers - 1);
-    *kind = kind_of(c, f, index >= 0 ? index : first % layers);
+    *kind = kind_of(c, f, index >= 0 ? index : first < layers ? first : 0);
     MOE_TRY(c->status);
     if (*kind != MOE_LAYER_DENSE)
         return MOE_OK;
@@ -115,11 +117,21 @@ static void permit(moe_config *c, const moe_family *f, unsigned option, bool cha
 }
 
 static void read_groups(moe_config *c, const moe_family *f, moe_desc *d) {
+    /* DeepSeek-V2 ranks groups by their best expert, and only if its method says so. */
+    const bool optional = f->sets & MOE_SETS_GROUPS && d->group_scoring == MOE_GROUP_MAX;
+    const char *methods = optional            ? "greedy|group_limited_greedy"
+                          : d->selection_bias ? "noaux_tc"
+                                              : "greedy";
+    if (moe_config_choice(c, "topk_method", methods, 0) == 0 && optional)
+        return;
     d->topk_groups = moe_config_int(c, "topk_group|num_expert_groups_per_tok", d->topk_groups, 0,
                                     MOE_MAX_EXPERTS);
     d->num_groups = moe_config_int(c, "n_group|num_expert_group|num_expert_groups", d->num_groups,
                                    0, MOE_MAX_EXPERTS);
     permit(c, f, MOE_SETS_GROUPS, d->num_groups > 1 && d->num_groups != d->topk_groups);
+    if (d->num_groups > 1 && d->num_experts % d->num_groups)
+        moe_config_fail(c, MOE_BAD_FILE, "%s is %d, which does not divide the %d experts", c->key,
+                        d->num_groups, d->num_experts);
 }
 
 static void read_routing(moe_config *c, const moe_family *f, moe_desc *d) {
@@ -134,11 +146,6 @@ static void read_routing(moe_config *c, const moe_family *f, moe_desc *d) {
         moe_config_refuse(c, "but must be above 0");
     permit(c, f, MOE_SETS_SCALING, d->routed_scaling != 0.0f && d->routed_scaling != 1.0f);
     read_groups(c, f, d);
-    moe_config_choice(c, "topk_method",
-                      d->selection_bias           ? "noaux_tc"
-                      : f->sets & MOE_SETS_GROUPS ? "greedy|group_limited_greedy"
-                                                  : "greedy",
-                      0);
 }
 
 static void read_activation(moe_config *c, const moe_family *f, moe_desc *d) {

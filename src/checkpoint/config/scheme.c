@@ -216,7 +216,9 @@ static reader *find_settings(const moe_checkpoint *checkpoint, moe_config *c) {
         c->object[0] = other;
         return declare_native;
     }
-    const json_object *side[] = {checkpoint->gptq, checkpoint->awq, checkpoint->modelopt};
+    /* Other tools than AWQ write a quant_config.json too. */
+    const json_object *awq = moe_json_member(checkpoint->awq, "w_bit") ? checkpoint->awq : NULL;
+    const json_object *side[] = {checkpoint->gptq, awq, checkpoint->modelopt};
     int method = moe_json_member(unwrap_modelopt(inner), "quant_algo") ? MODELOPT : -1;
     for (int i = GPTQ; i <= MODELOPT && method < 0; i++)
         method = side[i] ? i : -1;

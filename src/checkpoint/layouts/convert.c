@@ -18,22 +18,25 @@ static void repeat_scale(moe_module *m, void *scales) {
     m->matrix.scales = scales;
 }
 
-static void offset_codes(moe_module *m, int64_t line_bytes, uint8_t *codes) {
+/* Makes a signed code unsigned, and puts it at `position` along a line of words `stride` apart. */
+static void pack(uint32_t *line, int64_t stride, int bits, int64_t position, uint8_t code) {
+    const uint32_t offset = (code + (1U << (bits - 1))) & ((1U << bits) - 1);
+    line[position * bits / 32 * stride] |= offset << position * bits % 32;
+}
+
+static void pack_codes(moe_module *m, int bits, int64_t line_words, uint32_t *codes) {
     const uint8_t *stored = m->matrix.data;
     for (int64_t n = 0; n < m->rows; n++)
         for (int64_t k = 0; k < m->cols; k++)
-            codes[n * line_bytes + k] = stored[n * m->cols + k] ^ 0x80;
+            pack(codes + n * line_words, 1, bits, k, stored[n * m->cols + k]);
     m->matrix.data = codes;
 }
 
-static void pack_zeros(moe_module *m, int bits, uint32_t *zeros) {
+static void pack_zeros(moe_module *m, int bits, int64_t groups, uint32_t *zeros) {
     const uint8_t *stored = m->matrix.zero_points;
-    const int64_t groups = moe_module_groups(m), per_word = 32 / bits;
     for (int64_t n = 0; n < m->rows; n++)
-        for (int64_t g = 0; g < groups; g++) {
-            const uint32_t zero = (stored[n * groups + g] + (1U << (bits - 1))) % (1U << bits);
-            zeros[n / per_word * groups + g] |= zero << (n % per_word * bits);
-        }
+        for (int64_t g = 0; g < groups; g++)
+            pack(zeros + g, groups, bits, n, stored[n * groups + g]);
     m->matrix.zero_points = zeros;
 }
 
@@ -56,8 +59,8 @@ moe_status moe_module_convert(moe_module *m, void **scratch) {
     if (m->one_scale)
         repeat_scale(m, *scratch);
     if (zeros)
-        pack_zeros(m, format.bits, words + scales);
+        pack_zeros(m, format.bits, groups, words + scales);
     if (codes)
-        offset_codes(m, line, (uint8_t *)(words + scales + zeros));
+        pack_codes(m, format.bits, line / 4, words + scales + zeros);
     return MOE_OK;
 }

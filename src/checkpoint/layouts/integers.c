@@ -22,6 +22,17 @@ static moe_status adopt_scheme(moe_module *m, const moe_item *weight, bool by_ro
     return MOE_OK;
 }
 
+/* An unpacked code has a byte to itself, however few bits it should use. */
+static moe_status check_range(const moe_module *m, const moe_item *item, const int8_t *codes,
+                              int64_t count) {
+    const bool narrow = m->examine && code_bits(m) == 4;
+    for (int64_t i = 0; narrow && i < count; i++)
+        if (codes[i] < -8 || codes[i] > 7)
+            return MOE_FAIL(MOE_BAD_FILE, "the tensor %s holds %d, which does not fit in 4 bits",
+                            item->name, codes[i]);
+    return MOE_OK;
+}
+
 /* Whatever the config says, zero points are needed unless all of them are 2^(bits - 1). */
 static moe_status read_zeros(moe_module *m, const moe_item *zeros, int64_t rows, int64_t cols) {
     MOE_TRY(moe_module_array(m, zeros, m->signed_zeros ? "I8" : "I32", rows, cols,
@@ -31,7 +42,7 @@ static moe_status read_zeros(moe_module *m, const moe_item *zeros, int64_t rows,
     const int64_t bytes = m->examine ? rows * cols * (m->signed_zeros ? 1 : 4) : 0;
     for (int64_t i = 0; i < bytes && !m->encoding.zero_points; i++)
         m->encoding.zero_points = ((const uint8_t *)m->matrix.zero_points)[i] != byte;
-    return MOE_OK;
+    return m->signed_zeros ? check_range(m, zeros, m->matrix.zero_points, bytes) : MOE_OK;
 }
 
 /* Likewise, g_idx is needed unless it counts up group by group. */
@@ -88,9 +99,11 @@ static moe_status check_stated_shape(const moe_module *m) {
 moe_status moe_read_compressed_integers(moe_module *m, const moe_item *weight) {
     const moe_item *scales = NULL;
     MOE_TRY(adopt_scheme(m, weight, true));
-    m->signed_codes = code_bits(m) == 8 && moe_is_one_of("I8", weight->tensor.dtype);
+    m->signed_codes = moe_is_one_of("I8", weight->tensor.dtype);
     MOE_TRY(moe_module_array(m, weight, m->signed_codes ? "I8" : "I32", m->rows,
                              m->signed_codes ? m->cols : words(m, m->cols), &m->matrix.data));
+    if (m->signed_codes)
+        MOE_TRY(check_range(m, weight, m->matrix.data, (int64_t)m->rows * m->cols));
     MOE_TRY(check_stated_shape(m));
     MOE_TRY(moe_module_require(m, "weight_scale", &scales));
     m->one_scale = m->encoding.group_size < 0 && moe_module_fits(m, scales, 1, 1);
