@@ -1,0 +1,257 @@
+#include "support/exporters.h"
+#include "checkpoint/words.h"
+#include "core/format.h"
+
+#include <stdlib.h>
+
+#define FP8(format_, scaling)                                                                      \
+    {.format = MOE_FORMAT_FP8_##format_, .input_scaling = MOE_INPUT_##scaling}, PACK_FLOATS,       \
+        "weight", "F8_E4M3"
+#define INTEGERS(bits, group, dtype, zeros, order)                                                 \
+    {                                                                                              \
+        .format = MOE_FORMAT_INT##bits, .group_size = (group), .scale_dtype = MOE_##dtype,         \
+        .zero_points = (zeros), .act_order = (order)                                               \
+    }
+#define FORMAT(name) {.format = MOE_FORMAT_##name}, PACK_FLOATS
+#define GPTQ_PARTS "qweight", "I32", .scale = "scales", "F16"
+#define PACKED_PARTS PACK_COMPRESSED, "weight_packed", "I32", .scale = "weight_scale"
+#define COMPRESSED(weights, inputs)                                                                \
+    NULL, "{'quant_method': 'compressed-tensors', 'config_groups': {'g': {'targets': ['Linear'], " \
+          "'weights': {" weights "}, 'input_activations': " inputs "}}}"
+#define MODELOPT(algorithm)                                                                        \
+    "hf_quant_config.json", "{'quantization': {'quant_algo': '" algorithm "'}}"
+#define FLOAT8 "'type': 'float', 'num_bits': 8, "
+#define FLOAT4 "'type': 'float', 'num_bits': 4, "
+
+/* clang-format off */
+const exporter exporters[] = {
+    {"bf16", NULL, NULL, FORMAT(BF16), "weight", .weight_dtype = "BF16"},
+    {"f16", NULL, NULL, FORMAT(F16), "weight", .weight_dtype = "F16"},
+
+    {"fp8 static", NULL, "{'quant_method': 'fp8', 'activation_scheme': 'static'}",
+     FP8(TENSOR, STATIC), "weight_scale", "F32", .input_scale = "input_scale"},
+    {"fp8 dynamic", NULL, "{'quant_method': 'fp8'}",
+     FP8(TENSOR, DYNAMIC), .scale = "weight_scale", "BF16"},
+    {"fp8 block", NULL, "{'quant_method': 'fp8', 'weight_block_size': [128, 128]}",
+     FP8(BLOCK, DYNAMIC), .scale = "weight_scale_inv", "F32"},
+    {"fp8 block e8m0", NULL,
+     "{'quant_method': 'fp8', 'scale_fmt': 'ue8m0', 'weight_block_size': [128, 128]}",
+     FP8(BLOCK, DYNAMIC), .scale = "scale", "F8_E8M0"},
+    {"mxfp8", NULL, "{'quant_method': 'mxfp8'}",
+     FORMAT(MXFP8), "weight", "F8_E4M3", .scale = "weight_scale_inv", "U8"},
+    {"mxfp4", NULL, "{'quant_method': 'mxfp4'}",
+     FORMAT(MXFP4), "blocks", "U8", .scale = "scales", "U8"},
+
+    {"ct fp8 tensor", COMPRESSED(FLOAT8 "'strategy': 'tensor'", "{" FLOAT8 "'dynamic': false}"),
+     FP8(TENSOR, STATIC), "weight_scale", "BF16", .input_scale = "input_scale"},
+    {"ct fp8 channel", COMPRESSED(FLOAT8 "'strategy': 'channel'", "null"),
+     FP8(CHANNEL, UNQUANTIZED), .scale = "weight_scale", "F16"},
+    {"ct fp8 block", COMPRESSED(FLOAT8 "'strategy': 'block', 'block_structure': [128, 128]",
+                                "{" FLOAT8 "'dynamic': true}"),
+     FP8(BLOCK, DYNAMIC), .scale = "weight_scale", "BF16"},
+    {"ct mxfp8", COMPRESSED(FLOAT8 "'group_size': 32", "null"),
+     FORMAT(MXFP8), "weight", "F8_E4M3", .scale = "weight_scale", "U8"},
+    {"ct mxfp4", COMPRESSED(FLOAT4 "'group_size': 32", "null"),
+     FORMAT(MXFP4), "weight_packed", "U8", .scale = "weight_scale", "U8"},
+    {"ct nvfp4", COMPRESSED(FLOAT4 "'strategy': 'tensor_group', 'group_size': 16", "null"),
+     FORMAT(NVFP4), "weight_packed", "U8", "weight_scale", "F8_E4M3", "weight_global_scale",
+     "input_global_scale"},
+    {"ct int4 channel", COMPRESSED("'num_bits': 4, 'strategy': 'channel', 'group_size': null", "null"),
+     INTEGERS(4, -1, BF16, false, false), PACKED_PARTS, "BF16"},
+    {"ct int4 asymmetric", COMPRESSED("'num_bits': 4, 'group_size': 32, 'symmetric': false", "null"),
+     INTEGERS(4, 32, F32, true, false), PACKED_PARTS, "F32"},
+    {"ct int8 actorder", COMPRESSED("'num_bits': 8, 'group_size': 64, 'actorder': 'group'", "null"),
+     INTEGERS(8, 64, F16, false, true), PACKED_PARTS, "F16"},
+    {"ct int4 unpacked", COMPRESSED("'num_bits': 4, 'group_size': 32, 'symmetric': false", "null"),
+     INTEGERS(4, 32, F16, true, false), PACK_SIGNED, "weight", "I8", .scale = "weight_scale", "F16"},
+    {"ct int8 unpacked", COMPRESSED("'num_bits': 8, 'group_size': -1, 'symmetric': false",
+                                    "{'type': 'int', 'dynamic': true}"),
+     INTEGERS(8, -1, BF16, true, false), PACK_SIGNED, "weight", "I8", .scale = "weight_scale", "BF16"},
+
+    {"modelopt fp8", MODELOPT("FP8"),
+     FP8(TENSOR, STATIC), "weight_scale", "F32", .input_scale = "input_scale"},
+    {"modelopt mxfp8", MODELOPT("MXFP8"),
+     FORMAT(MXFP8), "weight", "F8_E4M3", .scale = "weight_scale", "U8"},
+    {"modelopt nvfp4", MODELOPT("NVFP4"),
+     FORMAT(NVFP4), "weight", "U8", "weight_scale", "F8_E4M3", "weight_scale_2", "input_scale"},
+
+    {"gptq", NULL, "{'quant_method': 'gptq', 'bits': 4, 'group_size': 32, 'sym': true}",
+     INTEGERS(4, 32, F16, false, false), PACK_GPTQ, GPTQ_PARTS},
+    {"gptq actorder", "quantize_config.json",
+     "{'bits': 4, 'group_size': 32, 'sym': false, 'desc_act': true}",
+     INTEGERS(4, 32, F16, true, true), PACK_GPTQ, GPTQ_PARTS},
+    {"gptq channel", "quantize_config.json", "{'bits': 8, 'group_size': -1, 'desc_act': true}",
+     INTEGERS(8, -1, F16, false, false), PACK_GPTQ, GPTQ_PARTS},
+    {"gptq v2", NULL,
+     "{'quant_method': 'gptq', 'bits': 8, 'group_size': 64, 'sym': false,"
+     " 'checkpoint_format': 'gptq_v2'}",
+     INTEGERS(8, 64, F16, true, false), PACK_GPTQ_V2, GPTQ_PARTS},
+    {"awq", NULL, "{'quant_method': 'awq', 'bits': 4, 'group_size': 32, 'version': 'GEMM'}",
+     INTEGERS(4, 32, F16, true, false), PACK_AWQ, GPTQ_PARTS},
+    {"awq side file", "quant_config.json", "{'w_bit': 4, 'q_group_size': 64, 'zero_point': true}",
+     INTEGERS(4, 64, F16, true, false), PACK_AWQ, GPTQ_PARTS},
+};
+/* clang-format on */
+
+const int exporter_count = MOE_COUNT(exporters);
+
+const exporter *exporter_named(const char *name) {
+    for (int i = 0; i < exporter_count; i++)
+        if (strcmp(exporters[i].name, name) == 0)
+            return &exporters[i];
+    abort();
+}
+
+void export_settings(model_files *f, const exporter *e) {
+    if (e->encoding.format == MOE_FORMAT_F16)
+        files_configure(f, "{'torch_dtype': 'float16'}");
+    if (e->side_file)
+        files_put_text(f, e->side_file, e->settings);
+    else if (e->settings)
+        json_object_object_add(f->config, "quantization_config", parse_quoted(e->settings));
+}
+
+/* Stores a float or a scale of about `value`, and returns exactly what was stored. */
+static float store(void *data, const char *dtype, int64_t index, double value) {
+    uint8_t *byte = (uint8_t *)data + index;
+    if (moe_is_one_of("F8_E4M3", dtype))
+        return moe_e4m3_decode(*byte = moe_e4m3_encode((float)value));
+    if (moe_is_one_of("U8|F8_E8M0", dtype))
+        return moe_e8m0_decode(*byte = moe_e8m0_encode_up((float)value));
+    const moe_dtype type = MOE_BF16 + moe_word_index("BF16|F16|F32", dtype);
+    moe_store_float(data, type, index, (float)value);
+    return moe_load_float(data, type, index);
+}
+
+typedef struct job {
+    model_files *files;
+    const exporter *e;
+    chance *c;
+    const char *module;
+    moe_format_info format;
+    int64_t rows, cols, groups;
+    bool by_columns;   /* GPTQ and AWQ */
+    int32_t *group_of; /* [cols] */
+    int32_t *zeros;    /* [rows, groups] */
+    float *values;
+} job;
+
+static void *add(const job *j, const char *part, const char *dtype, extent shape) {
+    return files_add(j->files, dtype, shape, "%s.%s", j->module, part);
+}
+
+/* Sets code `slot` of the 32-bit word `word`. */
+static void put_code(const job *j, void *words, int64_t word, int64_t slot, int32_t code) {
+    static const int awq_slots[8] = {0, 4, 1, 5, 2, 6, 3, 7};
+    slot = j->e->packing == PACK_AWQ ? awq_slots[slot] : slot;
+    ((uint32_t *)words)[word] |= (uint32_t)code << slot * j->format.bits;
+}
+
+static void export_zeros(const job *j) {
+    const packing p = j->e->packing;
+    const int32_t middle = 1 << (j->format.bits - 1);
+    const int64_t per = 32 / j->format.bits, words = j->rows / per, groups = j->groups;
+    void *data = j->by_columns                 ? add(j, "qzeros", "I32", SHAPE(groups, words))
+                 : !j->e->encoding.zero_points ? NULL
+                 : p == PACK_SIGNED ? add(j, "weight_zero_point", "I8", SHAPE(j->rows, groups))
+                                    : add(j, "weight_zero_point", "I32", SHAPE(words, groups));
+    for (int64_t i = 0; i < j->rows * groups; i++) {
+        const int64_t n = i / groups, g = i % groups;
+        j->zeros[i] = j->e->encoding.zero_points ? 1 + draw_below(j->c, 2 * middle - 1) : middle;
+        if (data && p == PACK_SIGNED)
+            ((int8_t *)data)[i] = (int8_t)(j->zeros[i] - middle);
+        else if (data)
+            put_code(j, data, j->by_columns ? g * words + n / per : n / per * groups + g, n % per,
+                     j->zeros[i] - (p == PACK_GPTQ));
+    }
+}
+
+static void export_integers(const job *j) {
+    const packing p = j->e->packing;
+    const int64_t per = 32 / j->format.bits, rows = j->rows, cols = j->cols;
+    export_zeros(j);
+    void *data = add(j, j->e->weight, j->e->weight_dtype,
+                     p == PACK_AWQ      ? SHAPE(cols, rows / per)
+                     : j->by_columns    ? SHAPE(cols / per, rows)
+                     : p == PACK_SIGNED ? SHAPE(rows, cols)
+                                        : SHAPE(rows, cols / per));
+    for (int64_t i = 0; i < rows * cols; i++) {
+        const int64_t n = i / cols, k = i % cols;
+        const int32_t code = draw_below(j->c, 1 << j->format.bits);
+        j->values[i] = (float)(code - j->zeros[n * j->groups + j->group_of[k]]);
+        if (p == PACK_SIGNED)
+            ((int8_t *)data)[i] = (int8_t)(code - (1 << (j->format.bits - 1)));
+        else if (p == PACK_AWQ)
+            put_code(j, data, (k * rows + n) / per, n % per, code);
+        else
+            put_code(j, data, j->by_columns ? k / per * rows + n : i / per, k % per, code);
+    }
+    if (p == PACK_COMPRESSED)
+        memcpy(add(j, "weight_shape", "I64", SHAPE(2)), (int64_t[]){rows, cols}, 16);
+    if (p == PACK_GPTQ || p == PACK_GPTQ_V2 || j->e->encoding.act_order)
+        memcpy(add(j, j->by_columns ? "g_idx" : "weight_g_idx", "I32", SHAPE(cols)), j->group_of,
+               (size_t)cols * sizeof(int32_t));
+}
+
+static void export_floats(const job *j) {
+    const bool nibbles = j->format.bits == 4;
+    const bool blocks = strcmp(j->e->weight, "blocks") == 0 && j->cols % 32 == 0;
+    void *data =
+        add(j, j->e->weight, j->e->weight_dtype,
+            blocks ? SHAPE(j->rows, j->cols / 32, 16) : SHAPE(j->rows, j->cols >> nibbles));
+    for (int64_t i = 0; i < j->rows * j->cols; i++) {
+        const int32_t code = draw_below(j->c, 16);
+        if (nibbles)
+            put_code(j, data, i / 8, i % 8, code);
+        j->values[i] = nibbles ? moe_e2m1_decode((uint32_t)code)
+                               : store(data, j->e->weight_dtype, i,
+                                       draw_normal(j->c) * (j->e->scale ? 4.0 : 0.1));
+    }
+}
+
+static void export_scales(const job *j) {
+    const exporter *e = j->e;
+    const int64_t tall = j->format.scale_rows, lines = moe_ceil_div(j->rows, tall);
+    void *data = add(j, e->scale, e->scale_dtype,
+                     tall == MOE_WHOLE ? SCALAR
+                     : j->by_columns   ? SHAPE(j->groups, lines)
+                                       : SHAPE(lines, j->groups));
+    float global = 1.0f;
+    if (e->global_scale) {
+        global =
+            store(add(j, e->global_scale, "F32", SHAPE(1)), "F32", 0, draw_between(j->c, 0.5, 2));
+        global = moe_ends_with(e->global_scale, "_2") ? global : 1.0f / global;
+    }
+    if (e->input_scale)
+        store(add(j, e->input_scale, "F32", SCALAR), "F32", 0, 0.05);
+    const double usual = e->encoding.format == MOE_FORMAT_INT8 ? 0.001 : 0.02;
+    for (int64_t i = 0; i < lines * j->groups; i++) {
+        const int64_t line = i / j->groups, g = i % j->groups;
+        const float scale = store(data, e->scale_dtype, j->by_columns ? g * lines + line : i,
+                                  usual * draw_between(j->c, 0.5, 2.0));
+        for (int64_t n = line * tall; n < moe_min((line + 1) * tall, j->rows); n++)
+            for (int64_t k = 0; k < j->cols; k++)
+                j->values[n * j->cols + k] *= j->group_of[k] == g ? scale * global : 1.0f;
+    }
+}
+
+float *export_matrix(model_files *f, const exporter *e, chance *c, const char *module, int32_t rows,
+                     int32_t cols, uint32_t order_seed) {
+    job j = {f, e, c, module, moe_format_of(&e->encoding), rows, .cols = cols};
+    j.groups = moe_ceil_div(cols, j.format.scale_cols);
+    j.by_columns = e->packing >= PACK_GPTQ && e->packing <= PACK_AWQ;
+    j.values = calloc((size_t)rows * (size_t)cols, sizeof(float));
+    j.group_of = calloc((size_t)(cols + rows * j.groups), sizeof(int32_t));
+    if (!j.values || !j.group_of)
+        abort();
+    j.zeros = j.group_of + cols;
+    for (int32_t k = 0; k < cols; k++)
+        j.group_of[k] = k / j.format.scale_cols;
+    if (e->encoding.act_order)
+        draw_order(&(chance){order_seed}, j.group_of, cols);
+    (e->packing == PACK_FLOATS ? export_floats : export_integers)(&j);
+    if (e->scale)
+        export_scales(&j);
+    free(j.group_of);
+    return j.values;
+}
