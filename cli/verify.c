@@ -7,6 +7,10 @@
 
 static const token_list default_tokens = {4, {1, 7, 129, 4097}};
 
+/* Each costs the reference a pass over k experts. With one left out of every batch, a replay finds
+ * another probe in each place. */
+enum { PROBES = 6 };
+
 typedef struct session {
     const token_list *tokens;
     machine machine;
@@ -43,7 +47,7 @@ static bool make_probes(probes pair[2], const model *m, int32_t precision) {
     bool made = oracle_open(&o, m, precision);
     for (int entry = m->desc.external_router; made && entry <= MOE_FROM_LOGITS; entry++)
         made = probes_make(&pair[entry], &o,
-                           (probe_plan){(moe_entry)entry, false, MAX_PROBES, MAX_PROBES / 2});
+                           (probe_plan){(moe_entry)entry, false, PROBES, PROBES - 1});
     oracle_close(&o);
     return made;
 }
