@@ -370,12 +370,14 @@ static void a_graph_sees_replaced_weights(void) {
 
 /* ---- Launch limits, 32-bit offsets and the workspace ---- */
 
+/* The last count is more than one pass takes. */
 static void more_rows_than_a_grid_has(void) {
+    static const int64_t counts[] = {8191, 8192, 66000, 263000};
     const moe_desc desc = plain_layer(32, 32, 16, 8);
     pool p = pool_create(&desc, 0);
     for (walk w = walk_over("", &desc); walk_next_loaded(&w);)
-        for (int i = 0; !w.monolithic && !w.reference && i < 3; i++)
-            run_trial(&p, w.layer, (trial){.tokens = i < 2 ? 8191 + i : 66000, .entry = i});
+        for (int i = 0; !w.monolithic && !w.reference && i < MOE_COUNT(counts); i++)
+            run_trial(&p, w.layer, (trial){.tokens = counts[i], .entry = i % ENTRIES});
     pool_destroy(&p);
 }
 
