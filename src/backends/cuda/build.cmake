@@ -1,5 +1,10 @@
-# The GPU back ends. Sets MOEKIT_HAS_CUDA.
+# The GPU back ends. Sets MOEKIT_HAS_CUDA, and MOEKIT_CUDA_GENCODE for other targets' kernels.
+set(MOEKIT_CUDA_ARCHS "80;89;90;100;110;120" CACHE STRING
+    "Compute capabilities to build for; the last also as PTX, for later GPUs")
 set(here ${CMAKE_CURRENT_LIST_DIR})
+target_sources(objects PRIVATE
+  ${here}/layout.c ${here}/support.c ${here}/hopper/record.c ${here}/portable/record.c)
+
 set(MOEKIT_HAS_CUDA OFF)
 if(MOEKIT_CUDA)
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
@@ -12,9 +17,68 @@ endif()
 
 set(MOEKIT_HAS_CUDA ON)
 set(CMAKE_CUDA_ARCHITECTURES OFF)
-set(CMAKE_CUDA_STANDARD 17)
+set_target_properties(objects PROPERTIES
+  CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY None)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 find_package(CUDAToolkit 12.4 REQUIRED)
 target_link_libraries(dependencies INTERFACE CUDA::cudart_static)
-target_sources(objects PRIVATE ${here}/runtime.c)
+
+# An older toolkit builds the architectures that it knows.
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+string(REGEX MATCHALL "[0-9]+" known "${known}")
+string(REGEX MATCHALL "[0-9]+" wanted "${MOEKIT_CUDA_ARCHS}")
+list(SORT wanted COMPARE NATURAL)
+set(archs)
+set(gencode)
+foreach(arch ${wanted})
+  if(arch IN_LIST known AND arch GREATER_EQUAL 80)
+    list(APPEND archs ${arch})
+    list(APPEND gencode -gencode=arch=compute_${arch},code=sm_${arch})
+  else()
+    message(WARNING "Not building for sm${arch}: it is older than sm80, or this nvcc lacks it")
+  endif()
+endforeach()
+if(NOT archs)
+  message(FATAL_ERROR "MOEKIT_CUDA_ARCHS is '${MOEKIT_CUDA_ARCHS}', which leaves nothing to build")
+endif()
+list(GET archs -1 last)
+list(APPEND gencode -gencode=arch=compute_${last},code=compute_${last})
+string(REPLACE "compute_90,code=sm_90" "compute_90a,code=sm_90a" MOEKIT_CUDA_GENCODE "${gencode}")
+list(JOIN archs "," joined)
+target_compile_definitions(objects PRIVATE MOE_CUDA_ARCHS=${joined})
+
+# No C++ runtime is linked. With MOEKIT_WERROR, a spill or a serialized wgmma fails the build.
+target_compile_options(objects PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;-Xcompiler=-fno-exceptions,-fno-threadsafe-statics>")
+if(MOEKIT_WERROR)
+  target_compile_options(objects PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xptxas=--warn-on-spills>")
+  set_property(TARGET objects PROPERTY CUDA_COMPILER_LAUNCHER ${here}/strict-nvcc)
+endif()
+
+set(stages pack router route dispatch combine)
+list(TRANSFORM stages REPLACE ".+" "${here}/\\0.cu")
+set_source_files_properties(${stages} PROPERTIES COMPILE_OPTIONS "${gencode}")
+target_sources(objects PRIVATE ${here}/runtime.c ${here}/plan.c ${here}/launch.c ${stages})
+
+file(READ ${here}/engine.h engine_header)
+string(REGEX MATCHALL "X\\(engine, [A-Z0-9_]+, [A-Z0-9]+\\)" instances "${engine_header}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${here}/engine.h)
+function(add_engine name class flags)
+  foreach(instance ${instances})
+    string(REGEX MATCH ", (.+), (.+)\\)" unused ${instance})
+    set(codec ${CMAKE_MATCH_1})
+    set(half ${CMAKE_MATCH_2})
+    set(source ${CMAKE_BINARY_DIR}/instances/${name}_${codec}_${half}.cu)
+    configure_file(${here}/instance.cu.in ${source} @ONLY)
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${flags}")
+    target_sources(objects PRIVATE ${source})
+  endforeach()
+endfunction()
+
+add_engine(portable Portable "${gencode}")
+if(90 IN_LIST archs)
+  add_engine(hopper Hopper -gencode=arch=compute_90a,code=sm_90a)
+  target_compile_definitions(objects PRIVATE MOE_BUILD_HOPPER)
+endif()

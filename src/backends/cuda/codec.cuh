@@ -1,0 +1,235 @@
+// Weight formats as the mainloops see them, and the bit patterns that the packer writes for them.
+//
+// An expanding codec turns a thread's codes into A fragments: for each 16 columns, four registers
+// of two neighbouring columns, of (lower row, upper row) x (first 8, last 8). A thread's codes for
+// a block and step are 16-byte vectors; vector v of thread t is at (128 v + t) x 16.
+#pragma once
+
+#include "backends/cuda/layout.h"
+#include "backends/cuda/numbers.cuh"
+
+#include <type_traits>
+
+namespace moe {
+
+using Fragments = uint32_t[4][4];
+
+template <class H>
+struct Dense {
+    using Half = H;
+    static constexpr bool expands = false, fp8 = false;
+    static constexpr int step_bytes = MOE_PAIR_ROWS * MOE_STEP_BYTES;
+};
+
+struct Fp8 : Dense<BF16> {
+    static constexpr bool fp8 = true;
+};
+
+template <class H, int Bits>
+struct Expanding {
+    using Half = H;
+    static constexpr bool expands = true, fp8 = false, bf16 = H::dtype == MOE_BF16;
+    static constexpr int step_bytes = MOE_PAIR_ROWS * 64 * Bits / 8;
+
+    struct Codes {
+        uint32_t words[Bits];
+    };
+
+    // `pair` is the address of the pair's codes; `thread` counts within its four warps.
+    static MOE_DEVICE Codes load(uint32_t pair, int thread, int block) {
+        Codes codes;
+#pragma unroll
+        for (int v = 0; v < Bits / 4; v++) {
+            const uint4 w = load_shared_4(pair + ((block * Bits / 4 + v) * 128 + thread) * 16);
+            codes.words[4 * v] = w.x, codes.words[4 * v + 1] = w.y;
+            codes.words[4 * v + 2] = w.z, codes.words[4 * v + 3] = w.w;
+        }
+        return codes;
+    }
+
+    // A byte table's word has the block's two rows in bytes `block` and `block` + 2. As a 16-bit
+    // float, an E5M3 scale is 2^127 (BF16) or 2^15 (F16) times its ratio to the row's power of two.
+    static MOE_DEVICE uint32_t byte_scales(uint32_t word, int block) {
+        if constexpr (bf16)
+            return mask_or(block ? word >> 4 : word << 4, 0x0ff00ff0, 0x70007000);
+        return (block ? word >> 1 : word << 7) & 0x7f807f80;
+    }
+};
+
+// Scales that change at most once within a step, each register holding a block's two rows.
+template <class H, bool MayBeWide = true>
+struct HalfStepScales {
+    uint32_t high[2][2], low[2][2]; // [block][half of the step]
+
+    MOE_DEVICE void fill(uint32_t value) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            high[i / 2][i % 2] = value, low[i / 2][i % 2] = 0;
+    }
+    MOE_DEVICE void load(const moe_gpu_layout &layout, uint32_t split, int quad, int part) {
+        const uint2 first = load_shared_2(split + quad * 8);
+        high[0][part] = first.x, high[1][part] = first.y;
+        if (MayBeWide && layout.record == MOE_RECORD_WIDE) {
+            const uint2 second = load_shared_2(split + MOE_HALF_TABLE + quad * 8);
+            low[0][part] = second.x, low[1][part] = second.y;
+        }
+    }
+    // Fills `a` with value(16-column group, register) x scale.
+    template <class Value>
+    MOE_DEVICE void apply(const moe_gpu_layout &layout, int block, Fragments &a,
+                          Value value) const {
+        if (MayBeWide && layout.record == MOE_RECORD_WIDE) {
+#pragma unroll
+            for (int i = 0; i < 16; i++)
+                a[i / 4][i % 4] =
+                    H::scaled(value(i / 4, i % 4), high[block][i / 8], low[block][i / 8], i % 2);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 16; i++)
+                a[i / 4][i % 4] = H::times(value(i / 4, i % 4), high[block][i / 8], i % 2);
+        }
+    }
+};
+
+// The address of the tables for one half of a step.
+MOE_DEVICE uint32_t half_step(const moe_gpu_layout &layout, uint32_t record, int part) {
+    return record + part * (layout.record_bytes - layout.split_bytes);
+}
+
+// Register r of a 4-bit word is nibbles r and r + 4; of an 8-bit word, bytes r and r + 2.
+template <class H, int Bits, bool MayBeWide>
+struct Integer : Expanding<H, Bits> {
+    using Base = Expanding<H, Bits>;
+    HalfStepScales<H, MayBeWide> scales;
+    uint32_t zeros[2][2];
+
+    // Two codes as exact floats, up to an offset that the zero points share. BF16 has 7 mantissa
+    // bits, so 8-bit codes are stored signed and their top bit is subtracted on its own.
+    static MOE_DEVICE uint32_t to_halves(uint32_t word) {
+        if constexpr (Base::bf16 && Bits == 8)
+            return H::subtract(mask_or(word, 0x007f007f, 0x43004300),
+                               mask_or(word, 0x00800080, 0x43004300));
+        return mask_or(word, 0x00010001 * ((1 << Bits) - 1), Base::bf16 ? 0x43004300 : 0x64006400);
+    }
+
+    MOE_DEVICE Integer() {
+        scales.fill(H::pack(1.0f, 1.0f));
+        const uint32_t middle = Base::bf16 && Bits == 8 ? 0 : 0x00010001 << (Bits - 1);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            zeros[i / 2][i % 2] = to_halves(middle);
+    }
+
+    MOE_DEVICE void load_scales(const moe_gpu_layout &layout, uint32_t record, int quad) {
+#pragma unroll
+        for (int part = 0; part < 2; part++) {
+            const uint32_t split = half_step(layout, record, part);
+            scales.load(layout, split, quad, part);
+            if (layout.zeros) {
+                const uint32_t word =
+                    load_shared_1(split + layout.split_bytes - MOE_BYTE_TABLE + quad * 4);
+                zeros[0][part] = to_halves(word), zeros[1][part] = to_halves(word >> 8);
+            }
+        }
+    }
+
+    MOE_DEVICE void expand(const moe_gpu_layout &layout, const typename Base::Codes &codes,
+                           int block, Fragments &a) const {
+        scales.apply(layout, block, a, [&](int j, int r) {
+            const uint32_t word = Bits == 4 ? codes.words[j] >> 4 * r
+                                            : codes.words[j * Bits / 4 + r / 2] >> 8 * (r % 2);
+            return H::minus(to_halves(word), zeros[block][j / 2], r % 2);
+        });
+    }
+};
+
+// Sign, exponent and mantissa moved into a 16-bit float's fields give the value times 2^-120
+// (BF16) or 2^-8 (F16), subnormals included. The scale undoes that.
+template <class H>
+struct E4m3 : Expanding<H, 8> {
+    using Base = Expanding<H, 8>;
+    HalfStepScales<H> scales;
+
+    MOE_DEVICE E4m3() { scales.fill(Base::byte_scales(0xf0f0f0f0, 0)); }
+
+    MOE_DEVICE void load_scales(const moe_gpu_layout &layout, uint32_t record, int quad) {
+#pragma unroll
+        for (int part = 0; part < 2; part++) {
+            const uint32_t split = half_step(layout, record, part);
+            if (layout.record == MOE_RECORD_BYTE) {
+                const uint32_t word = load_shared_1(split + quad * 4);
+                scales.high[0][part] = Base::byte_scales(word, 0);
+                scales.high[1][part] = Base::byte_scales(word, 1);
+            } else {
+                scales.load(layout, split, quad, part);
+            }
+        }
+    }
+
+    MOE_DEVICE void expand(const moe_gpu_layout &layout, const typename Base::Codes &codes,
+                           int block, Fragments &a) const {
+        scales.apply(layout, block, a, [&](int j, int r) {
+            const uint32_t word = codes.words[2 * j + r / 2];
+            const uint32_t top = r % 2 ? word : word << 8;
+            return mask_or(top, 0x80008000,
+                           Base::bf16 ? top >> 4 & 0x07f007f0 : top >> 1 & 0x3f803f80);
+        });
+    }
+};
+
+// Where the packer puts bit `bit` of register r's E2M1 code, within each half of a word: scattered
+// so that shifts and masks alone rebuild the floats.
+MOE_DEVICE int e2m1_position(bool bf16, int r, int bit) {
+    const uint64_t nibbles = bf16 ? 0xedba'9210'c543'f876ULL : 0xd210'e543'c876'fba9ULL;
+    return nibbles >> (16 * r + 4 * bit) & 15;
+}
+
+// As E4m3, with the value times 2^-126 (BF16) or 2^-14 (F16). Its product with a scale is exact.
+template <class H, int Splits>
+struct E2m1 : Expanding<H, 4> {
+    using Base = Expanding<H, 4>;
+    uint32_t scales[Splits] = {};
+
+    MOE_DEVICE void load_scales(const moe_gpu_layout &, uint32_t record, int quad) {
+#pragma unroll
+        for (int s = 0; s < Splits; s++)
+            scales[s] = load_shared_1(record + s * MOE_BYTE_TABLE + quad * 4);
+    }
+
+    static MOE_DEVICE uint32_t to_halves(uint32_t w, int r) {
+        constexpr uint32_t sign = 0x80008000, size = Base::bf16 ? 0x01c001c0 : 0x0e000e00;
+        if (r < 2 || (r == 2 && Base::bf16))
+            return w << 3 * r & (sign | size);
+        if constexpr (Base::bf16)
+            return mask_or(w << 1, sign, mask_or(w >> 5, 0x01000100, w >> 4 & 0x00c000c0));
+        return mask_or(w << (r - 1), sign, w << 3 * r & size);
+    }
+
+    MOE_DEVICE void expand(const moe_gpu_layout &, const typename Base::Codes &codes, int block,
+                           Fragments &a) const {
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            a[i / 4][i % 4] = H::times(to_halves(codes.words[i / 4], i % 4),
+                                       Base::byte_scales(scales[i / 4 * Splits / 4], block), i % 2);
+    }
+};
+
+// The codec for a moe_codec and 16-bit type.
+template <moe_codec C, class H>
+constexpr auto codec_tag() {
+    if constexpr (C == MOE_CODEC_DENSE)
+        return static_cast<Dense<H> *>(nullptr);
+    else if constexpr (C == MOE_CODEC_FP8)
+        return static_cast<Fp8 *>(nullptr);
+    else if constexpr (C >= MOE_CODEC_INT4 && C <= MOE_CODEC_INT8)
+        return static_cast<Integer<H, C == MOE_CODEC_INT8 ? 8 : 4, C != MOE_CODEC_INT4> *>(nullptr);
+    else if constexpr (C == MOE_CODEC_E4M3)
+        return static_cast<E4m3<H> *>(nullptr);
+    else
+        return static_cast<E2m1<H, C == MOE_CODEC_NVFP4 ? 4 : 2> *>(nullptr);
+}
+
+template <moe_codec C, class H>
+using CodecFor = std::remove_pointer_t<decltype(codec_tag<C, H>())>;
+
+} // namespace moe

@@ -1,0 +1,64 @@
+// Sums each token's rows of y in slot order, in F32 and without atomics, and clears the counts.
+#include "backends/cuda/routing.cuh"
+
+namespace moe {
+namespace {
+
+constexpr int batch = 8;
+
+MOE_DEVICE Halves<8> load_y(const uint8_t *y, int64_t row, int row_bytes, int col) {
+    const uint4 v = __ldcs(reinterpret_cast<const uint4 *>(y + row * row_bytes) + col / 8);
+    return {{v.x, v.y, v.z, v.w}};
+}
+
+MOE_DEVICE void add(float (&sums)[8], const Halves<8> &y, moe_dtype dtype, float weight) {
+    float values[8];
+    y.unpack(dtype, values);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        sums[i] = fmaf(weight, values[i], sums[i]);
+}
+
+// A warp takes 256 columns of a token.
+__global__ void __launch_bounds__(MOE_HELPER_THREADS)
+    combine(const __grid_constant__ moe_combine_params p) {
+    const int spans = (p.states.width + 255) / 256, lane = lane_id(), k = p.slots.top_k;
+    const uint32_t item = blockIdx.x * (MOE_HELPER_THREADS / 32) + warp_id();
+    const int token = item / spans, col = item % spans * 256 + lane * 8;
+    let_successor_start();
+    wait_for_predecessor();
+    for (int e = threadIdx.x; blockIdx.x == 0 && e < p.experts; e += MOE_HELPER_THREADS)
+        p.counters->rows[e][0] = 0;
+    if (token >= p.states.tokens)
+        return;
+
+    const bool held = p.y && lane < k, inside = col < p.states.width;
+    const int own_row = held ? p.slots.row[token * k + lane] : -1;
+    const float own_weight = held && p.weighted ? p.slots.weight[token * k + lane] : 1.0f;
+    float sums[8] = {};
+    for (int first = 0; first < k; first += batch) {
+        Halves<8> y[batch];
+        int rows[batch];
+#pragma unroll
+        for (int j = 0; j < batch; j++) {
+            rows[j] = __shfl_sync(all_lanes, own_row, first + j);
+            y[j] = rows[j] >= 0 && inside ? load_y(p.y, rows[j], p.y_bytes, col) : Halves<8>{};
+        }
+#pragma unroll
+        for (int j = 0; j < batch; j++) {
+            const float weight = __shfl_sync(all_lanes, own_weight, first + j);
+            if (rows[j] >= 0)
+                add(sums, y[j], p.y_dtype, weight);
+        }
+    }
+    if (p.shared_y && inside)
+        add(sums, load_y(p.shared_y, token, p.y_bytes, col), p.shared_dtype,
+            shared_weight(p.gate_logits, token));
+    store_columns(p.states.output, token, p.states.width, col,
+                  Halves<8>::pack(p.states.dtype, sums));
+}
+
+} // namespace
+} // namespace moe
+
+const void *const moe_combine_kernel = reinterpret_cast<const void *>(moe::combine);

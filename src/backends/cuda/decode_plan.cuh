@@ -1,0 +1,145 @@
+// How the decode kernel divides its work. Every block works this out for itself.
+//
+// The tokens that go to one expert form a group, and token t is column t of every product. Each
+// product's steps, over all groups and tiles, are cut into one equal chunk for each block, so all
+// multiprocessors stream the same number of bytes whatever the shape. A sum that spans chunks is
+// left in parts, which its reader adds in order.
+#pragma once
+
+#include "backends/cuda/pipeline.cuh"
+#include "backends/cuda/routing.cuh"
+
+namespace moe {
+
+struct Groups {
+    static constexpr int most = MOE_DECODE_TOKENS * MOE_MAX_TOP_K;
+    // By token and position among its experts.
+    int16_t picked[MOE_DECODE_TOKENS][MOE_MAX_TOP_K];
+    float weight[MOE_DECODE_TOKENS][MOE_MAX_TOP_K];
+    // By group: its expert, and each token's position + 1, or 0 for one that is not in it.
+    int16_t expert[most];
+    alignas(8) uint8_t position[most][MOE_DECODE_TOKENS];
+    int16_t of_expert[MOE_MAX_EXPERTS]; // group + 1
+    int count;
+
+    MOE_DEVICE void clear() {
+        static_assert(sizeof position == 4 * MOE_DECODE_THREADS &&
+                      sizeof of_expert == sizeof position);
+        reinterpret_cast<uint32_t *>(position)[threadIdx.x] = 0;
+        reinterpret_cast<uint32_t *>(of_expert)[threadIdx.x] = 0;
+    }
+
+    // By one warp. A token that names an expert twice starts another group.
+    MOE_DEVICE int form(int tokens) {
+        const uint32_t lane = lane_id(), earlier = (1U << lane) - 1;
+        int total = 0;
+        for (int t = 0; t < tokens; t++) {
+            const int e = picked[t][lane];
+            const bool repeat = __match_any_sync(all_lanes, e) & earlier;
+            int group = e < 0 || repeat ? -1 : of_expert[e] - 1;
+            const uint32_t starting = __ballot_sync(all_lanes, e >= 0 && group < 0);
+            if (starting >> lane & 1) {
+                group = total + __popc(starting & earlier);
+                expert[group] = e;
+                if (!repeat)
+                    of_expert[e] = group + 1;
+            }
+            if (group >= 0)
+                position[group][t] = lane + 1;
+            total += __popc(starting);
+            __syncwarp();
+        }
+        if (lane == 0)
+            count = total;
+        return total;
+    }
+};
+
+struct Chunk {
+    int gemm, index;
+};
+
+// The first product goes group by group. The second goes tile by tile, so that a block can add
+// up the groups' weighted outputs in its registers.
+struct Division {
+    uint32_t gemm, groups, tiles, steps, total, each;
+
+    MOE_DEVICE Division(const moe_gpu_layout &layout, int product, int group_count)
+        : gemm(product), groups(group_count), tiles(layout.gemm[product].tiles),
+          steps(layout.gemm[product].steps), total(groups * tiles * steps),
+          each(max(1U, (total + gridDim.x - 1) / gridDim.x)) {}
+
+    MOE_DEVICE uint32_t chunks() const { return (total + each - 1) / each; }
+    MOE_DEVICE uint32_t begin(uint32_t chunk) const { return min(total, chunk * each); }
+
+    // Calls body(group, segment, whether it is the chunk's last).
+    template <class Body>
+    MOE_DEVICE void for_segments(uint32_t chunk, Body body) const {
+        uint32_t left = begin(chunk + 1) - begin(chunk), first = begin(chunk) % steps;
+        if (!left)
+            return;
+        const uint32_t unit = begin(chunk) / steps, inners = gemm == MOE_GEMM_UP ? tiles : groups;
+        for (uint32_t outer = unit / inners, inner = unit % inners; left; first = 0) {
+            const uint32_t end = min(steps, first + left);
+            left -= end - first;
+            body(int(gemm == MOE_GEMM_UP ? outer : inner),
+                 Segment{int(gemm), int(gemm == MOE_GEMM_UP ? inner : outer), int(first), int(end)},
+                 left == 0);
+            if (++inner == inners)
+                inner = 0, outer++;
+        }
+    }
+
+    // The chunks that hold a part of one sum. A sum of the first product is numbered
+    // group x tiles + tile, and one of the second by its tile.
+    struct Parts {
+        uint32_t first, count;
+    };
+    MOE_DEVICE uint32_t sum_steps() const { return gemm == MOE_GEMM_UP ? steps : groups * steps; }
+    MOE_DEVICE Parts parts(uint32_t sum) const {
+        const uint32_t first = sum * sum_steps() / each;
+        return {first, ((sum + 1) * sum_steps() - 1) / each - first + 1};
+    }
+};
+
+// The parts of sums, each a vector of the four rows of one of a tile's 64 quads. `owner` is the
+// slot in the first product, and the token in the second.
+struct PartialSums {
+    const moe_decode_params &p;
+    int gemm;
+
+    MOE_DEVICE float4 *head(int owner, int tile) const {
+        return reinterpret_cast<float4 *>(p.heads[gemm]) +
+               (int64_t{owner} * p.bank.layout.gemm[gemm].tiles + tile) * 64;
+    }
+    MOE_DEVICE float4 *tail(int chunk, int token) const {
+        return reinterpret_cast<float4 *>(p.tails[gemm]) + (chunk * p.states.tokens + token) * 64;
+    }
+
+    // Adds up the parts of `Count` neighbouring quads. Their loads go out `Batch` parts at a time,
+    // because this is on the critical path and each round costs a trip to L2.
+    template <int Count, int Batch>
+    MOE_DEVICE void add_up(int owner, int token, int tile, int quad, Division::Parts parts,
+                           float4 (&sums)[Count]) const {
+        const float4 *later = tail(parts.first + 1, token) + quad;
+        const int stride = p.states.tokens * 64;
+#pragma unroll
+        for (int q = 0; q < Count; q++)
+            sums[q] = __ldcg(head(owner, tile) + quad + q);
+        for (int left = parts.count - 1; left > 0; left -= Batch, later += Batch * stride) {
+            float4 loaded[Batch * Count];
+#pragma unroll
+            for (int i = 0; i < Batch * Count; i++)
+                loaded[i] =
+                    i / Count < left ? __ldcg(later + i / Count * stride + i % Count) : float4{};
+#pragma unroll
+            for (int i = 0; i < Batch * Count; i++) {
+                float4 &sum = sums[i % Count];
+                sum.x += loaded[i].x, sum.y += loaded[i].y, sum.z += loaded[i].z,
+                    sum.w += loaded[i].w;
+            }
+        }
+    }
+};
+
+} // namespace moe

@@ -1,0 +1,199 @@
+// Sorts slots into rows by expert, cuts those into token tiles, and converts the hidden states
+// where the first product cannot gather them as they are.
+//
+// Every block scans the counts for itself, which is cheaper than another launch.
+#include "backends/cuda/expert.cuh"
+#include "backends/cuda/numbers.cuh"
+
+namespace moe {
+namespace {
+
+constexpr int threads = MOE_HELPER_THREADS, warps = threads / 32;
+// Token tiles in a team run side by side on the same weights, while their rows stay in L2.
+constexpr int largest_team = 8;
+
+// Running totals by expert; entry `experts` is the sum.
+struct Starts {
+    int rows[MOE_MAX_EXPERTS + 1], tiles[MOE_MAX_EXPERTS + 1];
+    int2 of_warp[warps];
+};
+
+MOE_DEVICE void scan(const moe_dispatch_params &p, Starts &starts) {
+    constexpr int each = MOE_MAX_EXPERTS / threads;
+    int rows[each], tiles[each];
+    int2 own = {0, 0};
+#pragma unroll
+    for (int i = 0; i < each; i++) {
+        const int e = threadIdx.x * each + i;
+        rows[i] = e >= p.bank.experts ? 0
+                  : p.slots.expert    ? p.counters->rows[e][0]
+                                      : p.states.tokens;
+    }
+#pragma unroll
+    for (int i = 0; i < each; i++) {
+        tiles[i] = (rows[i] + p.rows.tile_rows - 1U) / p.rows.tile_rows;
+        own.x += rows[i], own.y += tiles[i];
+    }
+    int2 sum = own;
+#pragma unroll
+    for (int offset = 1; offset < 32; offset *= 2) {
+        const int x = __shfl_up_sync(all_lanes, sum.x, offset);
+        const int y = __shfl_up_sync(all_lanes, sum.y, offset);
+        if (lane_id() >= offset)
+            sum.x += x, sum.y += y;
+    }
+    if (lane_id() == 31)
+        starts.of_warp[threadIdx.x / 32] = sum;
+    if (threadIdx.x == 0)
+        starts.rows[0] = starts.tiles[0] = 0;
+    __syncthreads();
+    sum.x -= own.x, sum.y -= own.y;
+    for (int w = 0; w < threadIdx.x / 32; w++)
+        sum.x += starts.of_warp[w].x, sum.y += starts.of_warp[w].y;
+#pragma unroll
+    for (int i = 0; i < each; i++) {
+        starts.rows[threadIdx.x * each + i + 1] = sum.x += rows[i];
+        starts.tiles[threadIdx.x * each + i + 1] = sum.y += tiles[i];
+    }
+    __syncthreads();
+}
+
+// An expert's rows are shared evenly among its tiles, in whole multiples of 16.
+MOE_DEVICE moe_token_tile make_tile(const moe_dispatch_params &p, const Starts &starts, int index) {
+    int expert = 0;
+    for (int stride = MOE_MAX_EXPERTS / 2; stride; stride /= 2)
+        if (starts.tiles[expert + stride] <= index)
+            expert += stride;
+    const int rows = starts.rows[expert + 1] - starts.rows[expert];
+    const int tiles = starts.tiles[expert + 1] - starts.tiles[expert];
+    const int nth = index - starts.tiles[expert],
+              each = ((rows + tiles - 1) / tiles + 15) / 16 * 16;
+    const int rank = nth % largest_team;
+    return {expert, starts.rows[expert] + nth * each, min(each, rows - nth * each),
+            static_cast<int16_t>(rank),
+            static_cast<int16_t>(min(largest_team, tiles - nth + rank))};
+}
+
+struct Slot {
+    int expert, rank;
+};
+
+MOE_DEVICE Slot slot_at(const moe_dispatch_params &p, int slot) {
+    return p.slots.expert ? Slot{p.slots.expert[slot], p.slots.rank[slot]} : Slot{0, slot};
+}
+
+// A token's own row is quantized with the static scale of the bank's first expert.
+MOE_DEVICE bool has_own_row(const moe_dispatch_params &p, int expert) {
+    if (p.preparation != MOE_PREPARE_BY_SCALE)
+        return p.preparation == MOE_PREPARE_SLOTS;
+    return static_scale(p.bank, expert, MOE_GEMM_UP) != static_scale(p.bank, 0, MOE_GEMM_UP);
+}
+
+MOE_DEVICE uint8_t *y_row(const moe_dispatch_params &p, int64_t row) {
+    return p.rows.y + row * p.rows.y_bytes;
+}
+
+MOE_DEVICE uint8_t *token_row(const moe_dispatch_params &p, int64_t token) {
+    return p.token_rows + token * p.token_row_bytes;
+}
+
+MOE_DEVICE void place_slot(const moe_dispatch_params &p, const Starts &starts, int index,
+                           Slot slot) {
+    const int row = slot.expert < 0 ? -1 : starts.rows[slot.expert] + slot.rank;
+    if (p.slots.row)
+        p.slots.row[index] = row;
+    if (row < 0)
+        return;
+    const int64_t token = index / p.slots.top_k;
+    const int64_t offset = p.preparation == MOE_PREPARE_NOTHING ? token * p.rows.input_bytes
+                           : has_own_row(p, slot.expert)        ? y_row(p, row) - p.rows.input
+                                                         : token_row(p, token) - p.rows.input;
+    p.rows.source[row] = offset / 16;
+}
+
+// A warp converts this many columns of a row at a time.
+constexpr int pieces = 4, span = pieces * 32 * 8;
+
+MOE_DEVICE void convert(const moe_dispatch_params &p, int token, int first, int expert,
+                        float factor, uint8_t *to) {
+    const moe_gpu_layout &layout = p.bank.layout;
+    const int cols = layout.gemm[MOE_GEMM_UP].steps * moe_step_cols(layout.codec);
+    const float fixed = static_scale(p.bank, expert, MOE_GEMM_UP);
+    Halves<8> loaded[pieces];
+#pragma unroll
+    for (int i = 0; i < pieces; i++)
+        loaded[i] = load_columns<8>(p.states.hidden, token, p.states.width,
+                                    first + (i * 32 + lane_id()) * 8, input_order(p.bank, expert));
+#pragma unroll
+    for (int i = 0; i < pieces; i++) {
+        const int col = first + (i * 32 + lane_id()) * 8;
+        float values[8];
+        loaded[i].unpack(p.states.dtype, values);
+#pragma unroll
+        for (float &value : values)
+            value *= factor;
+        if (layout.codec != MOE_CODEC_FP8) {
+            if (col < cols)
+                reinterpret_cast<Halves<8> *>(to)[col / 8] = Halves<8>::pack(layout.half, values);
+            continue;
+        }
+        const float scale = input_scale(values, fixed), inverse = __frcp_rn(scale);
+        if (col < cols)
+            reinterpret_cast<uint2 *>(to)[col / 8] = {pack_e4m3(values, inverse),
+                                                      pack_e4m3(values + 4, inverse)};
+        if (col < cols && col % MOE_INPUT_GROUP == 0)
+            reinterpret_cast<float *>(to + cols)[col / MOE_INPUT_GROUP] = scale;
+    }
+}
+
+MOE_DEVICE void convert_span(const moe_dispatch_params &p, const Starts &starts, int token,
+                             int first) {
+    const int lane = lane_id(), index = token * p.slots.top_k + lane;
+    const bool by_slot = p.preparation != MOE_PREPARE_TOKENS;
+    const Slot slot = by_slot && lane < p.slots.top_k ? slot_at(p, index) : Slot{-1, 0};
+    const bool own = slot.expert >= 0 && has_own_row(p, slot.expert);
+    const float weight = own && p.bank.weight_on_input ? p.slots.weight[index] : 1.0f;
+    // Bit 32 stands for the token's row.
+    uint64_t wanted = __ballot_sync(all_lanes, own) |
+                      uint64_t{!by_slot || __any_sync(all_lanes, slot.expert >= 0 && !own)} << 32;
+    for (; wanted; wanted &= wanted - 1) {
+        const int j = __ffsll(wanted) - 1;
+        const int expert = j < 32 ? __shfl_sync(all_lanes, slot.expert, j) : 0;
+        const int row = starts.rows[expert] + __shfl_sync(all_lanes, slot.rank, j);
+        convert(p, token, first, expert, j < 32 ? __shfl_sync(all_lanes, weight, j) : 1.0f,
+                j < 32 ? y_row(p, row) : token_row(p, token));
+    }
+}
+
+__global__ void __launch_bounds__(threads) dispatch(const __grid_constant__ moe_dispatch_params p) {
+    __shared__ Starts starts;
+    let_successor_start();
+    wait_for_predecessor();
+    const int thread = blockIdx.x * threads + threadIdx.x, stride = gridDim.x * threads;
+    const int slots = p.states.tokens * p.slots.top_k;
+    // Loaded ahead, so that its latency and the counts' overlap.
+    const Slot first = thread < slots ? slot_at(p, thread) : Slot{};
+    scan(p, starts);
+
+    for (int index = thread; index < slots; index += stride)
+        place_slot(p, starts, index, index == thread ? first : slot_at(p, index));
+    const int tiles = starts.tiles[MOE_MAX_EXPERTS];
+    for (int index = stride - 1 - thread; index < tiles; index += stride) {
+        p.rows.tiles[index] = make_tile(p, starts, index);
+        p.rows.tiles_done[index] = 0;
+    }
+    if (thread == 0)
+        *p.rows.tile_count = tiles, *p.rows.ticket = 0;
+
+    if (p.preparation == MOE_PREPARE_NOTHING)
+        return;
+    const int spans = (p.states.width + span - 1) / span;
+    for (int item = blockIdx.x * warps + warp_id(); item < p.states.tokens * spans;
+         item += stride / 32)
+        convert_span(p, starts, item / spans, item % spans * span);
+}
+
+} // namespace
+} // namespace moe
+
+const void *const moe_dispatch_kernel = reinterpret_cast<const void *>(moe::dispatch);

@@ -1,0 +1,192 @@
+// What the grouped kernel's consumers do with a finished tile. They store straight from registers:
+// the packer's row order gives each thread consecutive outputs, and a warp whole sectors.
+#pragma once
+
+#include "backends/cuda/activation.cuh"
+#include "backends/cuda/pipeline.cuh"
+
+namespace moe {
+
+// A product of one token tile with one tile of weights.
+struct Task {
+    int gemm; // negative when there is no more work
+    int expert, tile, token_tile, first_row, rows;
+};
+
+// Where consumers find each token's largest activation, to scale it for FP8.
+struct Maxima {
+    uint32_t of_warp[consumer_warps][64]; // two tokens' BF16 each
+    float inverse_scale[2][128];          // by pair and token
+};
+
+template <class Codec, int Size>
+class Epilogue {
+    using Half = typename Codec::Half;
+    const moe_grouped_params &p;
+    const Task &task;
+    const Seat &seat;
+    float (&sums)[2][Size];
+    const int pair = 2 * task.tile + seat.pair;
+
+    // Calls body(j) for each group of 8 tokens that the tile has, and perhaps one more.
+    template <class Body>
+    MOE_DEVICE void for_groups(Body body) const {
+#pragma unroll
+        for (int j = 0; j < Size / 4; j += 2) {
+            if (8 * j >= task.rows)
+                break;
+            body(j), body(j + 1);
+        }
+    }
+
+    MOE_DEVICE int token(int j, int c) const {
+        return 8 * j + 2 * seat.column() + c;
+    }
+
+    // Stores make(j, c), the outputs of one token, in h. `byte` is their place in the token's row.
+    template <class Make>
+    MOE_DEVICE void store_h(int byte, Make make) const {
+        const int step = byte / MOE_STEP_BYTES;
+        if (step >= p.bank.layout.gemm[MOE_GEMM_DOWN].steps)
+            return;
+        uint8_t *image =
+            p.rows.h + (int64_t{step} * p.rows.capacity + task.first_row) * MOE_STEP_BYTES;
+        uint8_t *const first[2] = {image + moe_swizzled(token(0, 0), byte % MOE_STEP_BYTES),
+                                   image + moe_swizzled(token(0, 1), byte % MOE_STEP_BYTES)};
+        for_groups([&](int j) {
+#pragma unroll
+            for (int c = 0; c < 2; c++) {
+                auto outputs = make(j, c);
+                if (token(j, c) < task.rows)
+                    *reinterpret_cast<decltype(outputs) *>(first[c] + 8 * j * MOE_STEP_BYTES) =
+                        outputs;
+            }
+        });
+    }
+
+    MOE_DEVICE uint32_t halves(int block, int j, int c) const {
+        return Half::pack(sums[block][4 * j + c], sums[block][4 * j + 2 + c]);
+    }
+
+    // Leaves a gated tile's activations in block 0, and an ungated one's in both.
+    MOE_DEVICE void activate() const {
+        if (!p.bank.layout.gated)
+            return for_groups([&](int j) {
+#pragma unroll
+                for (int i = 4 * j; i < 4 * j + 4; i++)
+                    sums[0][i] = squared_relu(sums[0][i]), sums[1][i] = squared_relu(sums[1][i]);
+            });
+        with_gated_activation(p.bank.activation, [&](auto activation) {
+            for_groups([&](int j) {
+#pragma unroll
+                for (int i = 4 * j; i < 4 * j + 4; i++)
+                    sums[0][i] = activation(sums[0][i], sums[1][i]);
+            });
+        });
+    }
+
+    template <int Blocks>
+    MOE_DEVICE void find_maxima(Maxima &maxima) const {
+        for_groups([&](int j) {
+            uint32_t both = 0;
+#pragma unroll
+            for (int i = 0; i < 2 * Blocks; i++) {
+                const float *two = sums[i / 2] + 4 * j + i % 2 * 2;
+                const uint32_t next = BF16::pack(two[0], two[1]);
+                both = i ? BF16::larger_magnitude(both, next) : next;
+            }
+#pragma unroll
+            for (int offset = 4; offset < 32; offset *= 2)
+                both = BF16::larger_magnitude(both, __shfl_xor_sync(all_lanes, both, offset));
+            if (lane_id() < 4)
+                maxima.of_warp[threadIdx.x / 32][token(j, 0) / 2] = both;
+        });
+    }
+
+    // A scale covers one step of the second product: a gated tile, or an ungated pair.
+    template <int Blocks>
+    MOE_DEVICE void store_fp8(Maxima &maxima, float fixed) const {
+        const int byte = moe_output_row(Blocks == 1, pair, seat.quad(), 0, 0);
+        const int step = byte / MOE_STEP_BYTES;
+        float scale = fixed;
+        if (fixed == 0.0f) {
+            find_maxima<Blocks>(maxima);
+            sync_threads<1, consumer_threads>();
+            const int first_warp = Blocks == 1 ? 0 : 4 * seat.pair;
+            uint32_t both = 0;
+#pragma unroll
+            for (int w = 0; w < consumer_warps / Blocks; w++)
+                both =
+                    BF16::larger_magnitude(both, maxima.of_warp[first_warp + w][seat.thread / 2]);
+            scale = moe_input_scale(seat.thread % 2 ? BF16::unpack(both).y : BF16::unpack(both).x);
+            maxima.inverse_scale[seat.pair][seat.thread] = __frcp_rn(scale);
+            sync_threads<1, consumer_threads>();
+        }
+        if (seat.thread < task.rows && pair < p.bank.layout.gemm[MOE_GEMM_UP].pairs &&
+            (Blocks == 2 || seat.pair == 0))
+            p.rows.h_scales[int64_t{step} * p.rows.capacity + task.first_row + seat.thread] = scale;
+        const float fixed_inverse = __frcp_rn(scale);
+        store_h(byte, [&](int j, int c) {
+            const float by =
+                fixed == 0.0f ? maxima.inverse_scale[seat.pair][token(j, c)] : fixed_inverse;
+            const auto codes = [&](int block) {
+                return pack_e4m3(sums[block][4 * j + c] * by, sums[block][4 * j + 2 + c] * by);
+            };
+            if constexpr (Blocks == 1)
+                return static_cast<uint16_t>(codes(0));
+            else
+                return codes(0) | codes(1) << 16;
+        });
+    }
+
+  public:
+    MOE_DEVICE Epilogue(const moe_grouped_params &params, const Task &t, const Seat &s,
+                        float (&values)[2][Size])
+        : p(params), task(t), seat(s), sums(values) {}
+
+    MOE_DEVICE void apply(const RowTerms &terms) const {
+        if (p.bank.layout.term_bytes)
+            for_groups([&](int j) {
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    sums[i / 4][4 * j + i % 4] =
+                        terms.apply(i / 4, i / 2 % 2, sums[i / 4][4 * j + i % 4]);
+            });
+    }
+
+    MOE_DEVICE void finish_up(Maxima &maxima, float fixed_scale) const {
+        const bool gated = p.bank.layout.gated;
+        activate();
+        if constexpr (Codec::fp8) {
+            if (!gated)
+                return store_fp8<2>(maxima, fixed_scale);
+            // A last tile's missing pair multiplied stale memory, and pads the step that is read.
+            if (pair >= p.bank.layout.gemm[MOE_GEMM_UP].pairs)
+                clear<2 * Size>(sums);
+            store_fp8<1>(maxima, fixed_scale);
+        } else {
+            const int byte = 2 * moe_output_row(gated, pair, seat.quad(), 0, 0);
+            if (gated)
+                store_h(byte, [&](int j, int c) { return halves(0, j, c); });
+            else
+                store_h(byte,
+                        [&](int j, int c) { return make_uint2(halves(0, j, c), halves(1, j, c)); });
+        }
+    }
+
+    MOE_DEVICE void finish_down() const {
+        if (pair >= p.bank.layout.gemm[MOE_GEMM_DOWN].pairs)
+            return;
+        uint8_t *first = p.rows.y + int64_t{task.first_row + token(0, 0)} * p.rows.y_bytes +
+                         2 * moe_output_row(false, pair, seat.quad(), 0, 0);
+        for_groups([&](int j) {
+#pragma unroll
+            for (int c = 0; c < 2; c++)
+                if (token(j, c) < task.rows)
+                    *reinterpret_cast<uint2 *>(first + (8 * j + c) * p.rows.y_bytes) = {
+                        halves(0, j, c), halves(1, j, c)};
+        });
+    }
+};
+
+} // namespace moe

@@ -1,0 +1,249 @@
+// The grouped kernel: both products of every expert, in one persistent launch.
+//
+// Blocks claim tasks by ticket: all of the first product's, then all of the second's. A task of the
+// second waits only for tasks with earlier tickets, which running blocks hold, so the wait is safe
+// even when some blocks are not resident. Each output is one ascending chain over K, whatever the
+// tile, so its bits do not depend on the batch.
+#pragma once
+
+#include "backends/cuda/epilogue.cuh"
+
+namespace moe {
+
+// The warps after the consumers.
+enum { deciding_warp = consumer_warps, publishing_warp, first_token_warp };
+constexpr int token_threads = MOE_GROUPED_THREADS - 32 * first_token_warp;
+
+struct GroupedControl {
+    RingBarriers ring;
+    Queue<Task> queue;
+    uint64_t stored[Queue<Task>::depth]; // the consumers have stored a task's results
+
+    MOE_DEVICE uint32_t stored_barrier(uint32_t n) {
+        return shared_address(stored + n % Queue<Task>::depth);
+    }
+};
+static_assert(sizeof(GroupedControl) <= MOE_GROUPED_CONTROL && sizeof(Maxima) <= MOE_FP8_CONTROL);
+
+// Within a team, consecutive tickets take the same weights to each of its token tiles.
+MOE_DEVICE Task task_of(const moe_grouped_params &p, uint32_t ticket, uint32_t token_tiles,
+                        bool &reused) {
+    const uint32_t ups = token_tiles * p.bank.layout.gemm[MOE_GEMM_UP].tiles;
+    const int gemm = ticket >= ups;
+    const uint32_t tiles = p.bank.layout.gemm[gemm].tiles;
+    ticket -= gemm ? ups : 0;
+    uint32_t index = ticket / tiles, tile = ticket % tiles;
+    if (index >= token_tiles)
+        return {-1};
+    moe_token_tile tokens = p.rows.tiles[index];
+    reused = tokens.team_size > 1;
+    if (reused) {
+        const uint32_t within = tokens.team_rank * tiles + tile, size = tokens.team_size;
+        index += within % size - tokens.team_rank;
+        tile = within / size;
+        tokens = p.rows.tiles[index];
+    }
+    return {gemm, tokens.expert, int(tile), int(index), tokens.first_row, tokens.rows};
+}
+
+// With enough rows every expert has some, so the first tasks can be guessed, and memory need not
+// idle while routing and dispatch run.
+template <class Engine>
+MOE_DEVICE void prefetch_first_task(const moe_grouped_params &p) {
+    const moe_gemm_layout &gemm = p.bank.layout.gemm[MOE_GEMM_UP];
+    const int expert = blockIdx.x / gemm.tiles, tile = blockIdx.x % gemm.tiles;
+    const int step_bytes = moe_tile_pairs(&gemm, tile) * p.bank.layout.step_bytes;
+    const uint8_t *codes = expert_data(p.bank, expert) + gemm.codes +
+                           moe_stream_offset(&gemm, tile, 0, gemm.steps, p.bank.layout.step_bytes);
+    for (int step = 0; expert < p.bank.experts && step < gemm.steps; step++) {
+        if (step * step_bytes >= p.prefetch_bytes)
+            break;
+        Engine::prefetch(codes + step * step_bytes, step_bytes);
+    }
+}
+
+template <class Engine>
+MOE_DEVICE void decide(const moe_grouped_params &p, Ring ring, GroupedControl &control) {
+    uint32_t ticket = lane_id() == 0 ? take_ticket(p.rows.ticket) : 0;
+    const uint32_t token_tiles = uniform(*p.rows.tile_count);
+    for (uint32_t n = 0;; n++) {
+        bool reused = false;
+        const Task task = task_of(p, uniform(ticket), token_tiles, reused);
+        control.queue.post(n, task);
+        if (task.gemm < 0)
+            return;
+        // Late enough to keep the blocks balanced, and early enough to hide the ticket's latency.
+        const int steps = p.bank.layout.gemm[task.gemm].steps, claim = max(0, steps - p.lookahead);
+        stream_weights<Engine>(ring, p.bank, task.expert, {task.gemm, task.tile, 0, steps}, reused,
+                               [&](int step) {
+                                   if (step == claim && lane_id() == 0)
+                                       ticket = take_ticket(p.rows.ticket);
+                               });
+    }
+}
+
+// Takes the wait for the consumers' stores to drain off their hands.
+MOE_DEVICE void publish(const moe_grouped_params &p, GroupedControl &control) {
+    for (uint32_t n = 0;; n++) {
+        const Task task = control.queue.read(n);
+        if (task.gemm < 0)
+            return;
+        barrier_wait(control.stored_barrier(n), n / Queue<Task>::depth % 2);
+        control.queue.retire(n);
+        if (task.gemm == MOE_GEMM_UP && lane_id() == 0)
+            add_release(p.rows.tiles_done + task.token_tile, 1);
+    }
+}
+
+// Eight threads copy a row's step. Rows past the tile's end stay stale: a token's sums depend on
+// its own row alone.
+template <class Codec, int Rows>
+MOE_DEVICE void gather_input(const moe_grouped_params &p, Ring &ring, const Task &task,
+                             int thread) {
+    constexpr int pass = token_threads / 8,
+                  scaled = Codec::fp8 ? (Rows - 1) / token_threads + 1 : 0;
+    const uint32_t *sources = p.rows.source + task.first_row;
+    const int row = thread / 8, byte = thread % 8 * 16, rows = uniform(task.rows);
+    uint32_t source[Rows / pass], scale_source[scaled + 1];
+#pragma unroll
+    for (int j = 0; j < Rows / pass; j++)
+        source[j] = j * pass + row < rows ? sources[j * pass + row] : 0;
+#pragma unroll
+    for (int j = 0; j < scaled; j++)
+        scale_source[j] = sources[min(j * token_threads + thread, rows - 1)];
+
+    for (int step = 0; step < p.bank.layout.gemm[MOE_GEMM_UP].steps; step++) {
+        const int offset = step * MOE_STEP_BYTES + byte,
+                  bytes = offset < p.rows.input_bytes ? 16 : 0;
+        const uint4 *from = reinterpret_cast<const uint4 *>(p.rows.input + (bytes ? offset : 0));
+        const uint32_t to = ring.stage() + ring.shape.tokens + moe_swizzled(row, byte);
+        ring.wait_empty();
+#pragma unroll
+        for (int j = 0; j < Rows / pass; j++) {
+            if ((j == 2 || j % 4 == 0) && j * pass >= rows)
+                break;
+            if (j * pass + row < rows)
+                copy_16(to + j * pass * MOE_STEP_BYTES, from + source[j], bytes);
+        }
+#pragma unroll
+        for (int j = 0; j < scaled; j++)
+            if (j * token_threads + thread < rows)
+                copy_4(ring.stage() + ring.shape.token_scales +
+                           token_scale_offset(j * token_threads + thread),
+                       p.rows.input + scale_source[j] * 16ULL + p.rows.input_bytes + 4 * step);
+        barrier_arrive_after_copies(ring.full());
+        ring.advance();
+    }
+}
+
+template <class Engine, class Codec>
+MOE_DEVICE void load_h(const moe_grouped_params &p, Ring &ring, const Task &task, int thread) {
+    wait_for_count(p.rows.tiles_done + task.token_tile, p.bank.layout.gemm[MOE_GEMM_UP].tiles);
+    Engine::before_fetch_rows();
+    int64_t row = task.first_row;
+    for (int step = 0; step < p.bank.layout.gemm[MOE_GEMM_DOWN].steps; step++) {
+        ring.wait_empty();
+        Engine::template fetch_rows<token_threads>(ring.full(), thread,
+                                                   {p.rows.h + row * MOE_STEP_BYTES,
+                                                    ring.stage() + ring.shape.tokens,
+                                                    uint32_t(task.rows * MOE_STEP_BYTES)});
+        for (int token = thread; Codec::fp8 && token < task.rows; token += token_threads)
+            copy_4(ring.stage() + ring.shape.token_scales + token_scale_offset(token),
+                   p.rows.h_scales + row + token);
+        barrier_arrive_after_copies(ring.full());
+        ring.advance();
+        row += p.rows.capacity;
+    }
+}
+
+template <class Engine, class Codec>
+MOE_DEVICE void bring_tokens(const moe_grouped_params &p, Ring ring, GroupedControl &control) {
+    const int thread = threadIdx.x - 32 * first_token_warp;
+    for (uint32_t n = 0;; n++) {
+        const Task task = control.queue.read(n);
+        if (task.gemm < 0)
+            return wait_for_copies();
+        if (task.gemm == MOE_GEMM_UP)
+            gather_input<Codec, Engine::template tile_rows<Codec>>(p, ring, task, thread);
+        else
+            load_h<Engine, Codec>(p, ring, task, thread);
+    }
+}
+
+// Runs the narrowest product that holds `rows` tokens: 8, or a multiple of 16.
+template <class Engine, class Codec, int N, int Size>
+MOE_DEVICE void multiply_rows(int rows, Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
+                              const Segment &s, float (&sums)[2][Size]) {
+    if constexpr (N < 2 * Size)
+        if (rows > N)
+            return multiply_rows<Engine, Codec, N / 16 * 16 + 16>(rows, ring, layout, seat, s,
+                                                                  sums);
+    Engine::template multiply<Codec, N>(ring, layout, seat, s, s.gemm == MOE_GEMM_UP, sums);
+}
+
+template <class Engine, class Codec>
+MOE_DEVICE void consume(const moe_grouped_params &p, Ring ring, GroupedControl &control) {
+    constexpr int size = Engine::template tile_rows<Codec> / 2;
+    const moe_gpu_layout &layout = p.bank.layout;
+    Maxima &maxima =
+        *reinterpret_cast<Maxima *>(reinterpret_cast<uint8_t *>(&control) + MOE_GROUPED_CONTROL);
+    const Seat seat;
+    float sums[2][size] = {};
+    for (uint32_t n = 0;; n++) {
+        const Task &posted = control.queue.read(n);
+        const int gemm = uniform(posted.gemm);
+        if (gemm < 0)
+            return;
+        const float fixed = Codec::fp8 ? static_scale(p.bank, posted.expert, MOE_GEMM_DOWN) : 0.0f;
+        multiply_rows<Engine, Codec, 8>(uniform(posted.rows), ring, layout, seat,
+                                        {gemm, 0, 0, layout.gemm[gemm].steps}, sums);
+        Task task = posted;
+        task.rows = uniform(task.rows);
+        const Epilogue<Codec, size> epilogue(p, task, seat, sums);
+        epilogue.apply(RowTerms(ring, layout, seat));
+        if (gemm == MOE_GEMM_UP)
+            epilogue.finish_up(maxima, fixed);
+        else
+            epilogue.finish_down();
+        barrier_arrive_warp(control.stored_barrier(n));
+    }
+}
+
+template <class Engine, class Codec>
+__global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
+    grouped(const __grid_constant__ moe_grouped_params p) {
+    extern __shared__ __align__(1024) uint8_t memory[];
+    auto &control =
+        *reinterpret_cast<GroupedControl *>(memory + p.ring.stages * p.ring.stage_bytes);
+    const Ring ring(p.ring, memory, control.ring);
+    const int warp = warp_id();
+    control.ring.init(Engine::fetch_arrivals + token_threads);
+    control.queue.init(1);
+    if (threadIdx.x < Queue<Task>::depth)
+        barrier_init(control.stored_barrier(threadIdx.x), consumer_warps);
+    Engine::order_with_engine();
+    if (warp == deciding_warp)
+        prefetch_first_task<Engine>(p);
+    __syncthreads();
+    // Only after the wait, so that an independent successor may rely on it.
+    if (!p.independent)
+        wait_for_predecessor();
+    let_successor_start();
+
+    if (warp < consumer_warps) {
+        Engine::take_registers();
+        consume<Engine, Codec>(p, ring, control);
+    } else {
+        Engine::give_registers();
+        if (warp == deciding_warp)
+            decide<Engine>(p, ring, control);
+        else if (warp == publishing_warp)
+            publish(p, control);
+        else
+            bring_tokens<Engine, Codec>(p, ring, control);
+        // The successor waits for this kernel alone, so this one must outlast its predecessor.
+        wait_for_predecessor();
+    }
+}
+
+} // namespace moe

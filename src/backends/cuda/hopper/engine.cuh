@@ -1,0 +1,210 @@
+// Hopper's engine: bulk copies, and wgmma by one warpgroup for each pair of row blocks.
+#pragma once
+
+#include "backends/cuda/hopper/wgmma.cuh"
+#include "backends/cuda/pipeline.cuh"
+
+namespace moe {
+
+class Hopper {
+    static MOE_DEVICE bool elected() {
+        uint32_t chosen;
+        asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+                     : "=r"(chosen));
+        return chosen;
+    }
+
+    static MOE_DEVICE void bulk_copy(const Copy &c, uint32_t barrier, bool reused) {
+        // What createpolicy gives for evict_normal and evict_first with a fraction of 1.
+        const uint64_t policy = reused ? 0x1000000000000000 : 0x12f0000000000000;
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(c.to),
+                     "l"(c.from), "r"(c.bytes), "r"(barrier), "l"(policy)
+                     : "memory");
+    }
+
+    static MOE_DEVICE void wait_for_stage(const Ring &ring, bool gathered) {
+        ring.wait_full();
+        if (gathered)
+            order_with_engine();
+    }
+
+    // Issues one step of one block, with both operands in shared memory.
+    template <class Codec, int N>
+    static MOE_DEVICE void issue_block(const Ring &ring, const Seat &seat, int block, float *sums,
+                                       bool add) {
+        constexpr Operands types = Codec::fp8                       ? Operands::e4m3
+                                   : Codec::Half::dtype == MOE_BF16 ? Operands::bf16
+                                                                    : Operands::f16;
+        const uint32_t a =
+            descriptor(ring.stage() + (2 * seat.pair + block) * Codec::step_bytes / 2);
+        const uint32_t b = descriptor(ring.stage() + ring.shape.tokens);
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            Wgmma<N>::template issue<types>(sums, add || j, b + j * descriptor_step,
+                                            a + j * descriptor_step);
+    }
+
+    // A step stays in flight while the next is issued.
+    template <class Codec, int N, int Size>
+    static MOE_DEVICE void multiply_dense(Ring &ring, const Seat &seat, int steps, bool gathered,
+                                          float (&sums)[2][Size]) {
+        __builtin_assume(steps > 0);
+#pragma unroll 1
+        for (int step = 0; step < steps; step++) {
+            wait_for_stage(ring, gathered);
+            wgmma_fence();
+            issue_block<Codec, N>(ring, seat, 0, sums[0], step);
+            issue_block<Codec, N>(ring, seat, 1, sums[1], step);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (step)
+                ring.release_previous();
+            ring.advance();
+        }
+    }
+
+    // One warpgroup's promotion hides under the other's products.
+    template <int N, int Size>
+    static MOE_DEVICE void multiply_fp8(Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
+                                        int steps, bool gathered, float (&sums)[2][Size]) {
+        float partial[N / 2] = {};
+        clear<N>(sums);
+        __builtin_assume(steps > 0);
+#pragma unroll 1
+        for (int step = 0; step < steps; step++) {
+            wait_for_stage(ring, gathered);
+#pragma unroll
+            for (int block = 0; block < 2; block++) {
+                pin<N / 2>(partial);
+                wgmma_fence();
+                issue_block<Fp8, N>(ring, seat, block, partial, false);
+                wgmma_commit();
+                wgmma_wait<0>();
+                pin<N / 2>(partial);
+                promote<N>(ring, layout, seat, block, partial, sums[block]);
+            }
+            ring.advance();
+            if (step + 1 < steps)
+                ring.release_previous();
+        }
+    }
+
+    // One block is expanded while the other's product runs. wgmma reads its A registers until it
+    // has been waited for, so each block has its own. Nothing may be in flight where the loop
+    // ends: ptxas would then serialize every wgmma, which the build treats as an error.
+    template <class Codec, int N, int Size>
+    static MOE_DEVICE void multiply_expanded(Ring &ring, const moe_gpu_layout &layout,
+                                             const Seat &seat, const Segment &s, bool gathered,
+                                             float (&sums)[2][Size]) {
+        constexpr Operands types = Codec::bf16 ? Operands::bf16_registers : Operands::f16_registers;
+        Expander<Codec> expander(layout, seat, s);
+        Fragments a[2];
+        const auto start_step = [&] {
+            wait_for_stage(ring, gathered);
+            expander.read(ring);
+            expander.expand(0, a[0]);
+        };
+        const auto issue = [&](int block, bool add) {
+            const uint32_t b = descriptor(ring.stage() + ring.shape.tokens);
+            pin(a[block]);
+            wgmma_fence();
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                Wgmma<N>::template issue<types>(sums[block], add || j, b + j * descriptor_step,
+                                                a[block][j][0], a[block][j][1], a[block][j][2],
+                                                a[block][j][3]);
+            wgmma_commit();
+        };
+        start_step();
+#pragma unroll 1
+        for (int step = s.first;; step++) {
+            issue(0, step > s.first);
+            expander.expand(1, a[1]);
+            issue(1, step > s.first);
+            ring.advance();
+            wgmma_wait<1>();
+            if (step + 1 < s.end)
+                start_step();
+            wgmma_wait<0>();
+            if (step + 1 == s.end)
+                break;
+            ring.release_previous();
+        }
+    }
+
+  public:
+    // What 224 registers hold, beside FP8's partial sums or two blocks' fragments.
+    template <class Codec>
+    static constexpr int tile_rows = Codec::fp8       ? 128
+                                     : Codec::expands ? 160
+                                                      : 192;
+    static constexpr int fetch_arrivals = 1;
+
+    static MOE_DEVICE void take_registers() {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    }
+    static MOE_DEVICE void give_registers() {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    }
+
+    // Orders threads' accesses to shared memory before those of bulk copies and wgmma.
+    static MOE_DEVICE void order_with_engine() {
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+
+    // By a whole warp, which thereby makes its arrivals on `barrier`.
+    static MOE_DEVICE void fetch(uint32_t barrier, bool reused, Copy codes, Copy scales,
+                                 Copy terms) {
+        if (!elected())
+            return;
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
+                     "r"(codes.bytes + scales.bytes + terms.bytes)
+                     : "memory");
+        bulk_copy(codes, barrier, reused);
+        if (scales.bytes)
+            bulk_copy(scales, barrier, reused);
+        if (terms.bytes)
+            bulk_copy(terms, barrier, reused);
+    }
+
+    // Makes other blocks' stores, already acquired, visible to fetch_rows.
+    static MOE_DEVICE void before_fetch_rows() {
+        asm volatile("fence.proxy.async.global;" ::: "memory");
+    }
+
+    // By `Threads` threads, which then each call barrier_arrive_after_copies.
+    template <int Threads>
+    static MOE_DEVICE void fetch_rows(uint32_t barrier, int thread, Copy rows) {
+        if (thread != 0)
+            return;
+        asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(rows.bytes)
+                     : "memory");
+        bulk_copy(rows, barrier, true);
+    }
+
+    static MOE_DEVICE void prefetch(const uint8_t *from, uint32_t bytes) {
+        if (elected())
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+    }
+
+    // Sets `sums` to a segment's product with N tokens, and leaves its last stage held. `gathered`
+    // says that threads' copies wrote the tokens.
+    template <class Codec, int N, int Size>
+    static MOE_DEVICE void multiply(Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
+                                    const Segment &s, bool gathered, float (&sums)[2][Size]) {
+        if constexpr (Codec::fp8) {
+            multiply_fp8<N>(ring, layout, seat, s.end - s.first, gathered, sums);
+        } else {
+            pin<N / 2>(sums[0]), pin<N / 2>(sums[1]);
+            if constexpr (Codec::expands)
+                multiply_expanded<Codec, N>(ring, layout, seat, s, gathered, sums);
+            else
+                multiply_dense<Codec, N>(ring, seat, s.end - s.first, gathered, sums);
+            wgmma_wait<0>();
+            pin<N / 2>(sums[0]), pin<N / 2>(sums[1]);
+        }
+    }
+};
+
+} // namespace moe

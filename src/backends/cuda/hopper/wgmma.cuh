@@ -1,0 +1,126 @@
+// wgmma for every tile width: sums [64 x N] += A [64 x 32 bytes] x B [N x 32 bytes]^T.
+//
+// N is part of the instruction, and each sum is an operand of its own, hence the lists. A matrix in
+// shared memory is K-major with the 128-byte swizzle, and named by its descriptor's low word.
+#pragma once
+
+#include "backends/cuda/ptx.cuh"
+
+namespace moe {
+
+MOE_DEVICE uint32_t descriptor(uint32_t address) {
+    return address >> 4 | 1 << 16;
+}
+
+// A descriptor grows by this much for each instruction along K.
+constexpr uint32_t descriptor_step = 32 >> 4;
+
+MOE_DEVICE void wgmma_fence() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+MOE_DEVICE void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int Pending>
+MOE_DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving uses of these registers across the statements on either side.
+template <int Count>
+MOE_DEVICE void pin(float *sums) {
+#pragma unroll
+    for (int i = 0; i < Count; i++)
+        asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+MOE_DEVICE void pin(uint32_t (&fragments)[4][4]) {
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+        asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
+}
+
+enum class Operands { bf16, f16, e4m3, bf16_registers, f16_registers };
+
+template <int N>
+struct Wgmma;
+
+// clang-format off
+#define MOE_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define MOE_EIGHT(i) MOE_FOUR(i), MOE_FOUR(i + 4)
+
+// Operands 0 to 3 are A's fragment, or its descriptor and three unused; 4 is B's descriptor; 5 says
+// whether to add to the sums. They are marked as written only so that they come first.
+#define MOE_ISSUE(N, types, a_operand, tail, names, ...)                                           \
+    asm volatile("{ .reg .b64 a, b; .reg .pred add;\n"                                             \
+                 "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%4, 0x40000040};\n"                     \
+                 "setp.ne.b32 add, %5, 0;\n"                                                       \
+                 "wgmma.mma_async.sync.aligned.m64n" #N types " {" names "}, " a_operand           \
+                 ", b, add, 1, 1" tail "; }"                                                       \
+                 : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(add), __VA_ARGS__)
+
+#define MOE_WGMMA(N, names, ...)                                                                   \
+    template <>                                                                                    \
+    struct Wgmma<N> {                                                                              \
+        template <Operands O>                                                                      \
+        static MOE_DEVICE void issue(float *d, uint32_t add, uint32_t b, uint32_t a0,              \
+                                     uint32_t a1 = 0, uint32_t a2 = 0, uint32_t a3 = 0) {          \
+            if constexpr (O == Operands::bf16)                                                     \
+                MOE_ISSUE(N, "k16.f32.bf16.bf16", "a", ", 0, 0", names, __VA_ARGS__);              \
+            else if constexpr (O == Operands::f16)                                                 \
+                MOE_ISSUE(N, "k16.f32.f16.f16", "a", ", 0, 0", names, __VA_ARGS__);                \
+            else if constexpr (O == Operands::e4m3)                                                \
+                MOE_ISSUE(N, "k32.f32.e4m3.e4m3", "a", "", names, __VA_ARGS__);                    \
+            else if constexpr (O == Operands::bf16_registers)                                      \
+                MOE_ISSUE(N, "k16.f32.bf16.bf16", "{%0, %1, %2, %3}", ", 0", names, __VA_ARGS__);  \
+            else                                                                                   \
+                MOE_ISSUE(N, "k16.f32.f16.f16", "{%0, %1, %2, %3}", ", 0", names, __VA_ARGS__);    \
+        }                                                                                          \
+    };
+
+#define MOE_NAMES_8 "%6, %7, %8, %9"
+#define MOE_NAMES_16 MOE_NAMES_8 ", %10, %11, %12, %13"
+#define MOE_NAMES_32 MOE_NAMES_16 ", %14, %15, %16, %17, %18, %19, %20, %21"
+#define MOE_NAMES_48 MOE_NAMES_32 ", %22, %23, %24, %25, %26, %27, %28, %29"
+#define MOE_NAMES_64 MOE_NAMES_48 ", %30, %31, %32, %33, %34, %35, %36, %37"
+#define MOE_NAMES_80 MOE_NAMES_64 ", %38, %39, %40, %41, %42, %43, %44, %45"
+#define MOE_NAMES_96 MOE_NAMES_80 ", %46, %47, %48, %49, %50, %51, %52, %53"
+#define MOE_NAMES_112 MOE_NAMES_96 ", %54, %55, %56, %57, %58, %59, %60, %61"
+#define MOE_NAMES_128 MOE_NAMES_112 ", %62, %63, %64, %65, %66, %67, %68, %69"
+#define MOE_NAMES_144 MOE_NAMES_128 ", %70, %71, %72, %73, %74, %75, %76, %77"
+#define MOE_NAMES_160 MOE_NAMES_144 ", %78, %79, %80, %81, %82, %83, %84, %85"
+#define MOE_NAMES_176 MOE_NAMES_160 ", %86, %87, %88, %89, %90, %91, %92, %93"
+#define MOE_NAMES_192 MOE_NAMES_176 ", %94, %95, %96, %97, %98, %99, %100, %101"
+
+#define MOE_SUMS_8 MOE_FOUR(0)
+#define MOE_SUMS_16 MOE_EIGHT(0)
+#define MOE_SUMS_32 MOE_SUMS_16, MOE_EIGHT(8)
+#define MOE_SUMS_48 MOE_SUMS_32, MOE_EIGHT(16)
+#define MOE_SUMS_64 MOE_SUMS_48, MOE_EIGHT(24)
+#define MOE_SUMS_80 MOE_SUMS_64, MOE_EIGHT(32)
+#define MOE_SUMS_96 MOE_SUMS_80, MOE_EIGHT(40)
+#define MOE_SUMS_112 MOE_SUMS_96, MOE_EIGHT(48)
+#define MOE_SUMS_128 MOE_SUMS_112, MOE_EIGHT(56)
+#define MOE_SUMS_144 MOE_SUMS_128, MOE_EIGHT(64)
+#define MOE_SUMS_160 MOE_SUMS_144, MOE_EIGHT(72)
+#define MOE_SUMS_176 MOE_SUMS_160, MOE_EIGHT(80)
+#define MOE_SUMS_192 MOE_SUMS_176, MOE_EIGHT(88)
+
+MOE_WGMMA(8, MOE_NAMES_8, MOE_SUMS_8)
+MOE_WGMMA(16, MOE_NAMES_16, MOE_SUMS_16)
+MOE_WGMMA(32, MOE_NAMES_32, MOE_SUMS_32)
+MOE_WGMMA(48, MOE_NAMES_48, MOE_SUMS_48)
+MOE_WGMMA(64, MOE_NAMES_64, MOE_SUMS_64)
+MOE_WGMMA(80, MOE_NAMES_80, MOE_SUMS_80)
+MOE_WGMMA(96, MOE_NAMES_96, MOE_SUMS_96)
+MOE_WGMMA(112, MOE_NAMES_112, MOE_SUMS_112)
+MOE_WGMMA(128, MOE_NAMES_128, MOE_SUMS_128)
+MOE_WGMMA(144, MOE_NAMES_144, MOE_SUMS_144)
+MOE_WGMMA(160, MOE_NAMES_160, MOE_SUMS_160)
+MOE_WGMMA(176, MOE_NAMES_176, MOE_SUMS_176)
+MOE_WGMMA(192, MOE_NAMES_192, MOE_SUMS_192)
+// clang-format on
+
+} // namespace moe

@@ -1,0 +1,159 @@
+// Packed 16-bit and 8-bit floats on the device.
+#pragma once
+
+#include "backends/cuda/ptx.cuh"
+#include "core/formulas.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+namespace moe {
+
+// Arithmetic on two 16-bit floats in a register. `times`, `minus` and `scaled` apply one half of
+// their second operand (the upper one if Upper) to both, which the instructions do for free.
+template <class Pair>
+struct PackedMath {
+    static MOE_DEVICE Pair pair(uint32_t bits) { return *reinterpret_cast<Pair *>(&bits); }
+    static MOE_DEVICE uint32_t bits(Pair value) { return *reinterpret_cast<uint32_t *>(&value); }
+    static MOE_DEVICE Pair spread(uint32_t both, bool upper) {
+        const auto half = upper ? pair(both).y : pair(both).x;
+        return Pair(half, half);
+    }
+    static MOE_DEVICE uint32_t times(uint32_t a, uint32_t b, bool upper) {
+        return bits(__hmul2_rn(pair(a), spread(b, upper)));
+    }
+    static MOE_DEVICE uint32_t minus(uint32_t a, uint32_t b, bool upper) {
+        return bits(__hsub2_rn(pair(a), spread(b, upper)));
+    }
+    // a x (high + low), rounded once but for the small term.
+    static MOE_DEVICE uint32_t scaled(uint32_t a, uint32_t high, uint32_t low, bool upper) {
+        return bits(__hfma2(pair(a), spread(high, upper), pair(times(a, low, upper))));
+    }
+    static MOE_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
+        return bits(__hsub2_rn(pair(a), pair(b)));
+    }
+    static MOE_DEVICE uint32_t larger_magnitude(uint32_t a, uint32_t b) {
+        return bits(__hmax2(__habs2(pair(a)), __habs2(pair(b))));
+    }
+};
+
+struct BF16 : PackedMath<__nv_bfloat162> {
+    static constexpr moe_dtype dtype = MOE_BF16;
+    static MOE_DEVICE uint32_t pack(float low, float high) {
+        return bits(__floats2bfloat162_rn(low, high));
+    }
+    static MOE_DEVICE float2 unpack(uint32_t both) {
+        return {__uint_as_float(both << 16), __uint_as_float(both & 0xffff0000U)};
+    }
+};
+
+struct F16 : PackedMath<__half2> {
+    static constexpr moe_dtype dtype = MOE_F16;
+    static MOE_DEVICE uint32_t pack(float low, float high) {
+        return bits(__floats2half2_rn(low, high));
+    }
+    static MOE_DEVICE float2 unpack(uint32_t both) { return __half22float2(pair(both)); }
+};
+
+MOE_DEVICE uint32_t pack_halves(moe_dtype dtype, float low, float high) {
+    return dtype == MOE_BF16 ? BF16::pack(low, high) : F16::pack(low, high);
+}
+
+MOE_DEVICE float2 unpack_halves(moe_dtype dtype, uint32_t both) {
+    return dtype == MOE_BF16 ? BF16::unpack(both) : F16::unpack(both);
+}
+
+// Saturates at 448.
+MOE_DEVICE uint32_t pack_e4m3(float low, float high) {
+    return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, __NV_E4M3);
+}
+
+MOE_DEVICE uint32_t pack_e4m3(const float *values, float factor) {
+    return pack_e4m3(values[0] * factor, values[1] * factor) |
+           pack_e4m3(values[2] * factor, values[3] * factor) << 16;
+}
+
+MOE_DEVICE float load_half(const void *array, moe_dtype dtype, int64_t index) {
+    return unpack_halves(dtype, static_cast<const uint16_t *>(array)[index]).x;
+}
+
+MOE_DEVICE float load_float(const void *array, moe_dtype dtype, int64_t index) {
+    return dtype == MOE_F32 ? static_cast<const float *>(array)[index]
+                            : load_half(array, dtype, index);
+}
+
+// `Count` consecutive 16-bit floats, moved as one vector.
+template <int Count>
+struct alignas(2 * Count) Halves {
+    uint32_t words[Count / 2];
+
+    MOE_DEVICE void unpack(moe_dtype dtype, float (&values)[Count]) const {
+#pragma unroll
+        for (int i = 0; i < Count / 2; i++) {
+            const float2 both = unpack_halves(dtype, words[i]);
+            values[2 * i] = both.x, values[2 * i + 1] = both.y;
+        }
+    }
+    static MOE_DEVICE Halves pack(moe_dtype dtype, const float (&values)[Count]) {
+        Halves packed;
+#pragma unroll
+        for (int i = 0; i < Count / 2; i++)
+            packed.words[i] = pack_halves(dtype, values[2 * i], values[2 * i + 1]);
+        return packed;
+    }
+};
+
+// Columns `col` onwards (a multiple of Count) of a row of a 16-bit matrix; zeros past its end.
+// With an `order`, column c is read from order[c].
+template <int Count>
+MOE_DEVICE Halves<Count> load_columns(const void *matrix, int64_t row, int width, int col,
+                                      const int32_t *order = nullptr) {
+    const uint16_t *line = static_cast<const uint16_t *>(matrix) + row * width;
+    Halves<Count> loaded = {};
+    if (width % 8 == 0 && !order) {
+        if (col < width)
+            loaded = *reinterpret_cast<const Halves<Count> *>(line + col);
+        return loaded;
+    }
+#pragma unroll
+    for (int i = 0; i < Count; i++)
+        if (col + i < width)
+            loaded.words[i / 2] |= uint32_t{line[order ? order[col + i] : col + i]} << i % 2 * 16;
+    return loaded;
+}
+
+template <int Count>
+MOE_DEVICE void store_columns(void *matrix, int64_t row, int width, int col, Halves<Count> packed) {
+    uint16_t *line = static_cast<uint16_t *>(matrix) + row * width;
+    if (width % 8 == 0) {
+        if (col < width)
+            *reinterpret_cast<Halves<Count> *>(line + col) = packed;
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < Count; i++)
+        if (col + i < width)
+            line[col + i] = static_cast<uint16_t>(packed.words[i / 2] >> i % 2 * 16);
+}
+
+// The FP8 scale of a group of MOE_INPUT_GROUP values, of which each lane holds `Count`. `fixed` is
+// the static scale, or 0. The whole warp calls it.
+template <int Count>
+MOE_DEVICE float input_scale(const float (&values)[Count], float fixed) {
+    if (fixed > 0.0f)
+        return fixed;
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < Count; i++)
+        largest = fmaxf(largest, fabsf(values[i]));
+    if constexpr (Count * 32 == MOE_INPUT_GROUP)
+        largest = __uint_as_float(__reduce_max_sync(all_lanes, __float_as_uint(largest)));
+    else
+#pragma unroll
+        for (int offset = MOE_INPUT_GROUP / Count / 2; offset; offset /= 2)
+            largest = fmaxf(largest, __shfl_xor_sync(all_lanes, largest, offset));
+    return moe_input_scale(largest);
+}
+
+} // namespace moe

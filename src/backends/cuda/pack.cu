@@ -1,0 +1,195 @@
+// Writes an expert's packed image (layout.h) from its views. A block takes part of one pair.
+#include "backends/cuda/codec.cuh"
+#include "backends/cuda/params.h"
+
+namespace moe {
+namespace {
+
+// A row's scales are stored relative to the power of two at or below its largest, which has this
+// E5M3 exponent. One that would need an exponent below 1 flushes its weights to zero.
+constexpr int top_exponent = 30;
+
+// One of a pair's rows, numbered 4 x quad + 2 x block + upper.
+struct Row {
+    const moe_view *view;
+    int n;     // past the view's rows for padding
+    int power; // floor(log2) of its largest scale
+
+    MOE_DEVICE bool real() const { return n < view->rows; }
+    MOE_DEVICE int clamped(int k) const { return min(k, view->cols - 1); }
+    MOE_DEVICE float scale(int k) const { return real() ? moe_view_scale(view, n, clamped(k)) : 0; }
+    MOE_DEVICE uint32_t zero(int k) const {
+        return real() ? moe_view_zero(view, n, clamped(k)) : 1U << (view->format.bits - 1);
+    }
+    // As unsigned E5M3; 0 if flushed.
+    MOE_DEVICE uint32_t byte_scale(int k) const {
+        const int code =
+            (__float_as_int(ldexpf(fabsf(scale(k)), -power)) >> 20) - ((127 - top_exponent) << 3);
+        return code < 8 ? 0 : code;
+    }
+};
+
+class Packer {
+    const moe_gpu_layout &layout;
+    const Row *rows;
+    const bool bf16 = layout.half == MOE_BF16;
+    const bool integer = layout.codec >= MOE_CODEC_INT4 && layout.codec <= MOE_CODEC_INT8;
+    const uint32_t flip = layout.codec == MOE_CODEC_INT8 && bf16 ? 0x80 : 0;
+
+    // Padding stands for an exact zero.
+    MOE_DEVICE uint32_t code(const Row &row, int k) const {
+        if (!row.real() || k >= row.view->cols)
+            return integer ? row.zero(k) ^ flip : 0;
+        const uint32_t stored = moe_view_code(row.view, row.n, k);
+        if (layout.record != MOE_RECORD_BYTE)
+            return stored ^ flip;
+        const uint32_t sign = row.scale(k) < 0.0f ? 1U << (row.view->format.bits - 1) : 0;
+        return row.byte_scale(k) ? stored ^ sign : 0;
+    }
+
+    MOE_DEVICE uint32_t swizzled_word(int first_col, int word) const {
+        const int block = word / 2048, line = word / 32 % 64;
+        const Row &row = rows[(line / 16 * 8 + line % 8) * 4 + block * 2 + line / 8 % 2];
+        const int bits = row.view->format.bits;
+        const int byte = moe_swizzled(line, word % 32 * 4) % MOE_STEP_BYTES;
+        uint32_t packed = 0;
+        for (int i = 0; i < 32 / bits; i++)
+            packed |= code(row, first_col + byte * 8 / bits + i) << i * bits;
+        return packed;
+    }
+
+    MOE_DEVICE uint32_t fragment_word(int first_col, int word) const {
+        const int bits = rows[0].view->format.bits, per_word = 16 / bits;
+        const int thread = word / 4 % 128, vector = word / 512, block = vector / (bits / 4);
+        const int first_register = (vector % (bits / 4) * 4 + word % 4) * per_word;
+        uint32_t packed = 0;
+        for (int i = 0; i < 2 * per_word; i++) {
+            const int r = i / 2, half = i % 2, fragment = first_register + r;
+            const uint32_t value = code(rows[thread / 4 * 4 + block * 2 + fragment % 2],
+                                        first_col + fragment / 2 * 8 + thread % 4 * 2 + half);
+            if (bits == 8 || integer)
+                packed |= value << (16 * half + r * bits);
+            else
+                for (int bit = 0; bit < 4; bit++)
+                    packed |= (value >> bit & 1) << (16 * half + e2m1_position(bf16, r, bit));
+        }
+        return packed;
+    }
+
+    // log2 of what the codec's expansion and scale registers leave multiplied into the sums.
+    MOE_DEVICE int gain() const {
+        return layout.codec == MOE_CODEC_E4M3             ? 7
+               : integer || layout.codec == MOE_CODEC_FP8 ? 0
+                                                          : 1;
+    }
+
+  public:
+    MOE_DEVICE Packer(const moe_gpu_layout &l, const Row *r) : layout(l), rows(r) {}
+
+    MOE_DEVICE uint32_t code_word(int step, int word) const {
+        const int first_col = step * moe_step_cols(layout.codec);
+        return layout.codec <= MOE_CODEC_FP8 ? swizzled_word(first_col, word)
+                                             : fragment_word(first_col, word);
+    }
+
+    // Writes row `index`'s entries of the tables for the columns from k on.
+    MOE_DEVICE void write_split(uint8_t *split, int index, int k) const {
+        const Row &row = rows[index];
+        const int byte = index / 4 * 4 + index % 2 * 2 + index / 2 % 2;
+        uint16_t *halves = reinterpret_cast<uint16_t *>(split) + index;
+        if (layout.record == MOE_RECORD_BLOCK && index < 4) {
+            reinterpret_cast<float *>(split)[index] = rows[index % 2 * 2].scale(k);
+        } else if (layout.record == MOE_RECORD_BYTE) {
+            split[byte] = row.byte_scale(k);
+        } else if (layout.record == MOE_RECORD_HALF) {
+            *halves = pack_halves(layout.half, row.scale(k), 0.0f);
+        } else if (layout.record == MOE_RECORD_WIDE) {
+            const int bias = integer ? 0 : bf16 ? 127 : 15;
+            const float scale = ldexpf(row.scale(k), bias - row.power - 1);
+            const uint32_t high = pack_halves(layout.half, scale, 0.0f);
+            *halves = high;
+            halves[MOE_HALF_TABLE / 2] =
+                pack_halves(layout.half, scale - unpack_halves(layout.half, high).x, 0.0f);
+        }
+        if (layout.zeros)
+            split[layout.split_bytes - MOE_BYTE_TABLE + byte] = row.zero(k) ^ flip;
+    }
+
+    MOE_DEVICE void write_terms(float *terms, int index) const {
+        const Row &row = rows[index];
+        const float global = row.real() ? row.view->global_scale : 0.0f;
+        if (layout.row_scales)
+            terms[index] =
+                layout.record == MOE_RECORD_NONE
+                    ? ldexpf(row.scale(0), -gain())
+                    : ldexpf(global, row.power + (layout.record == MOE_RECORD_WIDE) - gain());
+        if (layout.biases)
+            terms[layout.row_scales * MOE_PAIR_ROWS + index] =
+                row.real() ? moe_view_bias(row.view, row.n) : 0.0f;
+    }
+};
+
+MOE_DEVICE Row find_row(const moe_pack_params &p, bool down, int pair, int index) {
+    const bool gated = p.layout.gated && !down;
+    const int block = index / 2 % 2;
+    Row row = {&p.views.matrix[down              ? MOE_DOWN
+                               : gated && !block ? MOE_GATE
+                                                 : MOE_UP],
+               moe_output_row(gated, pair, index / 4, block, index % 2), 0};
+    float largest = 0.0f;
+    if (p.layout.record == MOE_RECORD_BYTE || p.layout.record == MOE_RECORD_WIDE)
+        for (int k = 0; k < row.view->cols; k += row.view->format.scale_cols)
+            largest = fmaxf(largest, fabsf(row.scale(k)));
+    row.power = largest > 0.0f ? ilogbf(largest) : 0;
+    return row;
+}
+
+MOE_DEVICE void write_inputs(const moe_pack_params &p) {
+    const moe_view &up = p.views.matrix[MOE_UP];
+    if (p.layout.input_scales >= 0 && threadIdx.x < 2)
+        reinterpret_cast<float *>(p.packed + p.layout.input_scales)[threadIdx.x] =
+            p.views.matrix[MOE_UP + threadIdx.x].input_scale;
+    for (int k = threadIdx.x; p.layout.input_order >= 0 && k < up.cols; k += blockDim.x)
+        reinterpret_cast<int32_t *>(p.packed + p.layout.input_order)[k] = up.col_order[k];
+}
+
+// The grid is (the pairs of up, then of down) x (parts that share a pair's steps).
+__global__ void __launch_bounds__(MOE_HELPER_THREADS)
+    pack(const __grid_constant__ moe_pack_params p) {
+    __shared__ Row rows[MOE_PAIR_ROWS];
+    const moe_gpu_layout &layout = p.layout;
+    const bool down = blockIdx.x >= layout.gemm[MOE_GEMM_UP].pairs;
+    const moe_gemm_layout &gemm = layout.gemm[down];
+    const int pair = blockIdx.x - (down ? layout.gemm[MOE_GEMM_UP].pairs : 0), index = threadIdx.x;
+    if (index < MOE_PAIR_ROWS)
+        rows[index] = find_row(p, down, pair, index);
+    __syncthreads();
+
+    const Packer packer(layout, rows);
+    const auto item = [&](int64_t stream, int i, int count, int bytes) {
+        return p.packed + stream + moe_stream_offset(&gemm, pair / 2, i, count, bytes) +
+               pair % 2 * bytes;
+    };
+    for (int step = blockIdx.y; step < gemm.steps; step += gridDim.y) {
+        auto *words =
+            reinterpret_cast<uint32_t *>(item(gemm.codes, step, gemm.steps, layout.step_bytes));
+        for (int word = index; word < layout.step_bytes / 4; word += blockDim.x)
+            words[word] = packer.code_word(step, word);
+    }
+    const int step_cols = moe_step_cols(layout.codec);
+    for (int r = blockIdx.y; index < MOE_PAIR_ROWS && r < gemm.records; r += gridDim.y)
+        for (int s = 0; s < layout.splits; s++)
+            packer.write_split(item(gemm.scales, r, gemm.records, layout.record_bytes) +
+                                   s * layout.split_bytes,
+                               index, r * gemm.period * step_cols + s * step_cols / layout.splits);
+    if (blockIdx.y == 0 && index < MOE_PAIR_ROWS)
+        packer.write_terms(reinterpret_cast<float *>(item(gemm.row_terms, 0, 1, layout.term_bytes)),
+                           index);
+    if (blockIdx.x == 0 && blockIdx.y == 0)
+        write_inputs(p);
+}
+
+} // namespace
+} // namespace moe
+
+const void *const moe_pack_kernel = reinterpret_cast<const void *>(moe::pack);

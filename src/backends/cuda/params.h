@@ -1,0 +1,200 @@
+/* The kernels' parameters and shared-memory maps, and their addresses for the host's launches. */
+#ifndef MOE_BACKENDS_CUDA_PARAMS_H
+#define MOE_BACKENDS_CUDA_PARAMS_H
+
+#include "backends/cuda/layout.h"
+#include "formats/view.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+    MOE_DECODE_TOKENS = 8,
+    MOE_DECODE_THREADS = 512,
+    MOE_GROUPED_THREADS = 384,
+    MOE_ROUTER_THREADS = 512,
+    MOE_ROUTE_THREADS = 128,
+    MOE_HELPER_THREADS = 256, /* of pack, dispatch and combine */
+    MOE_MAX_STAGES = 24,
+    /* What follows the ring in shared memory: barriers, the work queue and a kernel's tables. */
+    MOE_GROUPED_CONTROL = 1024,
+    MOE_FP8_CONTROL = 3072,
+    MOE_DECODE_CONTROL = 9216,
+    /* The router product's tiles, in tokens and experts. */
+    MOE_ROUTER_SMALL_TOKENS = 16,
+    MOE_ROUTER_SMALL_EXPERTS = 8,
+    MOE_ROUTER_LARGE_TOKENS = 32,
+    MOE_ROUTER_LARGE_EXPERTS = 32,
+};
+
+/* The context's memory. */
+typedef struct moe_counters {
+    /* Rows per local expert. A sector each, so that their atomics do not queue on one line. */
+    uint32_t rows[MOE_MAX_EXPERTS][8];
+    uint32_t ticket[32], chunks_done[32], blocks_done[32];
+    uint32_t tile_parts[MOE_MAX_WIDTH / (2 * MOE_PAIR_ROWS)];
+} moe_counters;
+
+typedef struct moe_gpu_bank {
+    moe_gpu_layout layout;
+    const uint8_t *packed;
+    int32_t first_expert, experts, hidden;
+    moe_nonlinearity activation;
+    bool weight_on_input;
+} moe_gpu_bank;
+
+/* The hidden states, and the output, which has their shape and type. */
+typedef struct moe_states {
+    const void *hidden;
+    void *output;
+    moe_dtype dtype;
+    int32_t tokens, width;
+} moe_states;
+
+/* Where each token's experts come from: logits, the caller's ids, or with neither, the shared
+ * expert, whose weight is 1 or the sigmoid of its gate logit. */
+typedef struct moe_choice {
+    moe_routing routing;
+    const void *logits, *ids, *weights;
+    const float *gate_logits;
+    moe_dtype logits_dtype, ids_dtype, weights_dtype;
+    int32_t *ids_out;
+    float *weights_out;
+} moe_choice;
+
+/* Shared memory that a warp needs to route a token. */
+MOE_INLINE int moe_routing_bytes(int experts) {
+    return ((experts + 31) / 32 * 32 * 2 + 64) * 4;
+}
+
+/* A ring of stages in shared memory. A stage holds one step: the codes of two pairs from offset 0,
+ * and at these offsets the rest. */
+typedef struct moe_ring_shape {
+    int32_t stages, stage_bytes;
+    int32_t tokens, token_scales, scales, row_terms;
+} moe_ring_shape;
+
+/* Some of an expert's rows. Tiles that read the same weights form a team. */
+typedef struct __attribute__((aligned(16))) moe_token_tile {
+    int32_t expert, first_row, rows;
+    int16_t team_rank, team_size;
+} moe_token_tile;
+
+/* A bank's (token, expert) pairs as rows sorted by expert, and the buffers that those index. */
+typedef struct moe_rows {
+    int32_t capacity;
+    int32_t tile_rows; /* the most in a token tile */
+    moe_token_tile *tiles;
+    uint32_t *tile_count, *ticket;
+    uint32_t *tiles_done; /* for each token tile, its finished tiles of the first product */
+    /* The first product reads row r at input + 16 x source[r]: input_bytes, then for FP8 a scale
+     * for each step. */
+    uint32_t *source;
+    const uint8_t *input;
+    int32_t input_bytes;
+    uint8_t *h;      /* [step][capacity][128 bytes], swizzled within each token tile */
+    float *h_scales; /* [step][capacity], for FP8 */
+    uint8_t *y;      /* [capacity][y_bytes] */
+    int32_t y_bytes;
+} moe_rows;
+
+/* For each of the T x k slots: */
+typedef struct moe_slots {
+    int32_t top_k;
+    int32_t *expert; /* local, or -1 */
+    int32_t *rank;   /* among its expert's rows */
+    int32_t *row;    /* or -1 */
+    float *weight;
+} moe_slots;
+
+typedef struct moe_pack_params {
+    moe_gpu_layout layout;
+    moe_expert_views views;
+    uint8_t *packed;
+} moe_pack_params;
+
+typedef struct moe_router_params {
+    moe_states states;
+    const void *weight, *shared_gate; /* the gate is treated as expert number `experts` */
+    const float *bias;
+    moe_dtype dtype;
+    int32_t experts;
+    float *logits, *gate_logits;
+} moe_router_params;
+
+typedef struct moe_route_params {
+    moe_choice choice;
+    int32_t tokens, first_expert, experts;
+    moe_slots slots; /* without arrays for routing alone */
+    moe_counters *counters;
+} moe_route_params;
+
+/* What dispatch makes of the hidden states. */
+typedef enum moe_preparation {
+    MOE_PREPARE_NOTHING,  /* the product gathers them as they are */
+    MOE_PREPARE_TOKENS,   /* one converted row for each token */
+    MOE_PREPARE_BY_SCALE, /* likewise, and one more for a slot with another static scale */
+    MOE_PREPARE_SLOTS,    /* one for each slot, kept in its row of y until that is written */
+} moe_preparation;
+
+typedef struct moe_dispatch_params {
+    moe_gpu_bank bank;
+    moe_states states;
+    moe_slots slots; /* without arrays for the shared expert, where row = token */
+    moe_rows rows;
+    moe_preparation preparation;
+    uint8_t *token_rows;
+    int32_t token_row_bytes;
+    const moe_counters *counters;
+} moe_dispatch_params;
+
+typedef struct moe_grouped_params {
+    moe_gpu_bank bank;
+    moe_rows rows;
+    moe_ring_shape ring;
+    int32_t lookahead;      /* steps before a tile's end at which the next is claimed */
+    int32_t prefetch_bytes; /* of its likely first tile, that a block asks L2 for while it waits */
+    bool independent;       /* of the kernel just before it, which had waited for the dispatch */
+} moe_grouped_params;
+
+typedef struct moe_combine_params {
+    moe_states states;
+    moe_slots slots;
+    bool weighted;
+    const uint8_t *y, *shared_y; /* either may be NULL */
+    moe_dtype y_dtype, shared_dtype;
+    int32_t y_bytes;
+    const float *gate_logits;
+    moe_counters *counters;
+    int32_t experts;
+} moe_combine_params;
+
+typedef struct moe_decode_params {
+    moe_gpu_bank bank;
+    moe_states states;
+    moe_choice choice;
+    moe_ring_shape ring;
+    /* Each product's F32 sums, 256 rows at a time. A sum's first part is at heads[slot][tile] (for
+     * the second product, [token][tile]), and its later ones at tails[chunk][token]. */
+    float *heads[2], *tails[2];
+    const float *addend; /* or NULL: [T, H], added to the output */
+    float *sums;         /* or NULL: [T, H], written instead of the output */
+    moe_counters *counters;
+} moe_decode_params;
+
+/* A codec's kernels in one back end. */
+typedef struct moe_gemm_kernels {
+    const void *grouped, *decode;
+    int32_t tile_rows; /* the most tokens in a tile that its registers allow */
+} moe_gemm_kernels;
+
+extern const void *const moe_pack_kernel, *const moe_route_kernel;
+extern const void *const moe_dispatch_kernel, *const moe_combine_kernel;
+/* [0]: BF16 throughout, [1]: F16 throughout, [2]: anything else; then small or large tiles. */
+extern const void *const moe_router_kernels[3][2];
+
+#ifdef __cplusplus
+}
+#endif
+#endif

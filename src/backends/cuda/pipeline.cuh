@@ -1,0 +1,236 @@
+// What the grouped and decode kernels share: the ring of stages, the queue of work, and the stream
+// of weights.
+//
+// One warp decides what its block does next, posts that on the queue and streams the weights. Other
+// warps bring the tokens. Eight consumer warps, four to a pair of row blocks, multiply. The ring is
+// never drained between pieces of work, so weights keep flowing while a result is stored or a
+// dependency is awaited.
+//
+// An Engine (hopper/engine.cuh, portable/engine.cuh) supplies the copies and the products.
+#pragma once
+
+#include "backends/cuda/codec.cuh"
+#include "backends/cuda/expert.cuh"
+
+namespace moe {
+
+constexpr int consumer_warps = 8, consumer_threads = 32 * consumer_warps;
+
+// A consumer thread's place. Its sums[block][4 j + 2 upper + c] belong to token 8 j + 2 column + c.
+struct Seat {
+    int pair, thread; // within the tile, and within the pair's four warps
+
+    MOE_DEVICE Seat() : pair(warp_id() / 4), thread(threadIdx.x % 128) {}
+    MOE_DEVICE int quad() const { return thread / 4; }
+    MOE_DEVICE int column() const { return thread % 4; }
+};
+
+struct RingBarriers {
+    uint64_t full_and_empty[MOE_MAX_STAGES][2];
+
+    MOE_DEVICE void init(int producer_arrivals) {
+        if (threadIdx.x < 2 * MOE_MAX_STAGES)
+            barrier_init(shared_address(this) + 8 * threadIdx.x,
+                         threadIdx.x % 2 ? consumer_warps : producer_arrivals);
+    }
+};
+
+// One warp's position in the ring. Every warp steps through the same sequence of stages.
+struct Ring {
+    const moe_ring_shape &shape;
+    const uint32_t memory, barriers;
+    uint32_t slot = 0, parity = 0;
+
+    MOE_DEVICE Ring(const moe_ring_shape &s, const void *stages, const RingBarriers &b)
+        : shape(s), memory(shared_address(stages)), barriers(shared_address(&b)) {}
+    MOE_DEVICE uint32_t stage() const { return memory + slot * shape.stage_bytes; }
+    MOE_DEVICE uint32_t full() const { return barriers + slot * 16; }
+    MOE_DEVICE uint32_t empty() const { return full() + 8; }
+    MOE_DEVICE void wait_full() const { barrier_wait(full(), parity); }
+    MOE_DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
+    MOE_DEVICE void advance() {
+        const bool wraps = slot + 1 == shape.stages;
+        slot = wraps ? 0 : slot + 1;
+        parity ^= wraps;
+    }
+    MOE_DEVICE uint32_t previous_slot() const { return (slot ? slot : shape.stages) - 1; }
+    MOE_DEVICE uint32_t previous_stage() const {
+        return memory + previous_slot() * shape.stage_bytes;
+    }
+    MOE_DEVICE void release_previous() const {
+        barrier_arrive_warp(barriers + previous_slot() * 16 + 8);
+    }
+};
+
+// Work items from the deciding warp to all the others. Each warp counts the items for itself.
+template <class Item>
+struct Queue {
+    static constexpr uint32_t depth = 8;
+    uint64_t posted[depth], retired[depth];
+    Item items[depth];
+
+    MOE_DEVICE void init(int retiring_warps) {
+        if (threadIdx.x < depth) {
+            barrier_init(shared_address(posted + threadIdx.x), 1);
+            barrier_init(shared_address(retired + threadIdx.x), retiring_warps);
+        }
+    }
+    MOE_DEVICE void post(uint32_t n, const Item &item) {
+        barrier_wait(shared_address(retired + n % depth), n / depth % 2 ^ 1);
+        if (lane_id() == 0)
+            items[n % depth] = item;
+        barrier_arrive_warp(shared_address(posted + n % depth));
+    }
+    MOE_DEVICE const Item &read(uint32_t n) {
+        barrier_wait(shared_address(posted + n % depth), n / depth % 2);
+        return items[n % depth];
+    }
+    MOE_DEVICE void retire(uint32_t n) { barrier_arrive_warp(shared_address(retired + n % depth)); }
+};
+
+// A run of steps within one tile of one of an expert's matrices.
+struct Segment {
+    int gemm, tile, first, end;
+};
+
+// Says which steps of a segment come with a scale record: its first, and each that starts a period.
+class ScaleClock {
+    int until = 0, next;
+    const int period;
+
+  public:
+    MOE_DEVICE ScaleClock(const moe_gpu_layout &layout, const Segment &s)
+        : period(layout.gemm[0].period) {
+        next = s.first ? period - s.first % period : period;
+        until = layout.record_bytes ? 0 : -1;
+    }
+    MOE_DEVICE bool tick() {
+        const bool due = until == 0;
+        until = (due ? next : until) - 1;
+        next = due ? period : next;
+        return due;
+    }
+};
+
+// A piece of a stage: where from, where to, and how many bytes (which may be none).
+struct Copy {
+    const uint8_t *from;
+    uint32_t to, bytes;
+};
+
+// The deciding warp sends a segment's codes and scales, and with the last step its row terms.
+// `reused` says that other blocks will want the same weights; `before` is called with each step.
+template <class Engine, class Before>
+MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert, const Segment &s,
+                               bool reused, Before before) {
+    const moe_gpu_layout &layout = bank.layout;
+    const moe_gemm_layout &gemm = layout.gemm[s.gemm];
+    const uint32_t pairs = moe_tile_pairs(&gemm, s.tile);
+    const uint8_t *data = expert_data(bank, expert);
+    const uint8_t *codes = data + gemm.codes +
+                           moe_stream_offset(&gemm, s.tile, s.first, gemm.steps, layout.step_bytes);
+    const uint8_t *scales = data + gemm.scales +
+                            moe_stream_offset(&gemm, s.tile, s.first ? s.first / gemm.period : 0,
+                                              gemm.records, layout.record_bytes);
+    const uint8_t *terms =
+        data + gemm.row_terms + moe_stream_offset(&gemm, s.tile, 0, 1, layout.term_bytes);
+    ScaleClock clock(layout, s);
+    for (int step = s.first; step < s.end; step++) {
+        before(step);
+        const uint32_t stage = ring.stage(),
+                       scale_bytes = clock.tick() ? pairs * layout.record_bytes : 0;
+        ring.wait_empty();
+        Engine::fetch(ring.full(), reused, {codes, stage, pairs * layout.step_bytes},
+                      {scales, stage + ring.shape.scales, scale_bytes},
+                      {terms, stage + ring.shape.row_terms,
+                       step + 1 == s.end ? pairs * layout.term_bytes : 0});
+        codes += pairs * layout.step_bytes;
+        scales += scale_bytes;
+        ring.advance();
+    }
+}
+
+// A thread's side of an expanding codec, over one segment.
+template <class Codec>
+class Expander {
+    const moe_gpu_layout &layout;
+    const Seat &seat;
+    ScaleClock clock;
+    Codec codec;
+    typename Codec::Codes codes[2];
+
+  public:
+    MOE_DEVICE Expander(const moe_gpu_layout &l, const Seat &place, const Segment &s)
+        : layout(l), seat(place), clock(l, s) {}
+
+    // Takes the next step's codes and scales from the ring's current stage.
+    MOE_DEVICE void read(const Ring &ring) {
+#pragma unroll
+        for (int block = 0; block < 2; block++)
+            codes[block] =
+                Codec::load(ring.stage() + seat.pair * Codec::step_bytes, seat.thread, block);
+        if (clock.tick())
+            codec.load_scales(layout,
+                              ring.stage() + ring.shape.scales + seat.pair * layout.record_bytes,
+                              seat.quad());
+    }
+    MOE_DEVICE void expand(int block, Fragments &a) const {
+        codec.expand(layout, codes[block], block, a);
+    }
+};
+
+// A thread's rows' scales and biases, by 2 x block + upper.
+struct RowTerms {
+    float scale[4] = {1.0f, 1.0f, 1.0f, 1.0f}, bias[4] = {};
+
+    // Reads them from the stage that Engine::multiply left held, and releases it.
+    MOE_DEVICE RowTerms(const Ring &ring, const moe_gpu_layout &layout, const Seat &seat) {
+        const uint32_t table = ring.previous_stage() + ring.shape.row_terms +
+                               seat.pair * layout.term_bytes + seat.quad() * 16;
+        if (layout.row_scales)
+            load_shared_floats(table, scale);
+        if (layout.biases)
+            load_shared_floats(table + layout.term_bytes - MOE_FLOAT_TABLE, bias);
+        ring.release_previous();
+    }
+    MOE_DEVICE float apply(int block, int upper, float sum) const {
+        return fmaf(sum, scale[2 * block + upper], bias[2 * block + upper]);
+    }
+};
+
+// Where a token's FP8 scale stands in a stage: a thread's four of every 16 are side by side.
+MOE_DEVICE uint32_t token_scale_offset(int token) {
+    return (token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2) * 4;
+}
+
+// Tensor cores keep only about 13 bits of an FP8 sum. So each step starts from zero, and is added
+// here in F32, times its weight and token scales.
+template <int N, int Size>
+MOE_DEVICE void promote(const Ring &ring, const moe_gpu_layout &layout, const Seat &seat, int block,
+                        const float (&step)[N / 2], float (&sums)[Size]) {
+    const uint32_t stage = ring.stage();
+    const float weight_scale =
+        layout.record_bytes
+            ? __uint_as_float(load_shared_1(stage + ring.shape.scales + seat.pair * 16 + block * 4))
+            : 1.0f;
+#pragma unroll
+    for (int first = 0; first < N / 2; first += 8) {
+        float scales[4];
+        load_shared_floats(stage + ring.shape.token_scales + seat.column() * 16 + first * 8,
+                           scales);
+#pragma unroll
+        for (int i = 0; i < 8 && first + i < N / 2; i++)
+            sums[first + i] =
+                fmaf(step[first + i], __fmul_rn(scales[i / 4 * 2 + i % 2], weight_scale),
+                     sums[first + i]);
+    }
+}
+
+template <int N, int Size>
+MOE_DEVICE void clear(float (&sums)[2][Size]) {
+#pragma unroll
+    for (int i = 0; i < N / 2; i++)
+        sums[0][i] = sums[1][i] = 0.0f;
+}
+
+} // namespace moe

@@ -1,0 +1,115 @@
+#include "backends/cuda/plan.h"
+
+moe_gpu_bank moe_gpu_bank_of(const moe_bank *bank) {
+    return (moe_gpu_bank){.layout = moe_gpu_layout_of(bank),
+                          .packed = bank->packed,
+                          .first_expert = bank->first_expert,
+                          .experts = bank->experts,
+                          .hidden = bank->hidden,
+                          .activation = bank->activation,
+                          .weight_on_input = bank->weight_on_input};
+}
+
+moe_ring_shape moe_ring_for(const moe_gpu_layout *layout, int32_t tokens, int32_t bytes) {
+    moe_ring_shape ring = {.tokens = 2 * layout->step_bytes};
+    ring.token_scales = ring.tokens + tokens * MOE_STEP_BYTES;
+    ring.scales = ring.token_scales +
+                  (layout->codec == MOE_CODEC_FP8 ? 4 * (int32_t)moe_round_up(tokens, 16) : 0);
+    ring.row_terms = ring.scales + 2 * layout->record_bytes;
+    /* The swizzle repeats every 1024 bytes. */
+    ring.stage_bytes = (int32_t)moe_round_up(ring.row_terms + 2 * layout->term_bytes, 1024);
+    ring.stages = (int32_t)moe_min(bytes / ring.stage_bytes, MOE_MAX_STAGES);
+    return ring;
+}
+
+/* Wider tiles leave fewer stages. Tiles are as wide as the usual expert needs, so that its weights
+ * are read once, and wider while enough weights stay in flight to cover the memory's latency. */
+int32_t moe_tile_rows(const moe_gpu_layout *layout, int64_t mean_rows, int64_t most_rows,
+                      int32_t limit, int32_t bytes) {
+    const int32_t in_flight = 96 * 1024;
+    const int64_t usual = mean_rows + (int64_t)(4.0 * sqrt((double)mean_rows));
+    const int32_t fewest_stages = (int32_t)moe_max(2, moe_min(4, bytes / (48 * 1024)));
+    int32_t rows = (int32_t)moe_min(limit, moe_round_up(most_rows, 16));
+    for (; rows > 16; rows -= 16) {
+        const int32_t stages = moe_ring_for(layout, rows, bytes).stages;
+        if (stages >= fewest_stages &&
+            (rows - 16 < usual || stages * 2 * layout->step_bytes >= in_flight))
+            break;
+    }
+    return rows;
+}
+
+static moe_preparation preparation_of(const moe_bank *bank, const moe_gpu_layout *layout) {
+    if (bank->weight_on_input || layout->input_order >= 0)
+        return MOE_PREPARE_SLOTS;
+    if (layout->input_scales >= 0)
+        return MOE_PREPARE_BY_SCALE;
+    if (layout->codec == MOE_CODEC_FP8 || layout->half != bank->dtype || bank->hidden % 8)
+        return MOE_PREPARE_TOKENS;
+    return MOE_PREPARE_NOTHING;
+}
+
+static moe_bank_buffers place_bank(const moe_bank *bank, size_t tokens, size_t top_k,
+                                   moe_arena *arena) {
+    if (!bank->experts)
+        return (moe_bank_buffers){0};
+    const moe_gpu_layout layout = moe_gpu_layout_of(bank);
+    const moe_gemm_layout *up = &layout.gemm[MOE_GEMM_UP], *down = &layout.gemm[MOE_GEMM_DOWN];
+    const size_t capacity = tokens * top_k, scale_bytes = layout.codec == MOE_CODEC_FP8 ? 4 : 0;
+    const size_t tiles = capacity / 16 + (size_t)moe_min(bank->experts, (int64_t)capacity);
+    moe_bank_buffers b = {.preparation = preparation_of(bank, &layout)};
+    moe_rows *rows = &b.rows;
+    rows->capacity = (int32_t)capacity;
+    rows->tile_count = moe_arena_take(arena, sizeof *rows->tile_count);
+    rows->ticket = moe_arena_take(arena, sizeof *rows->ticket);
+    rows->tiles = moe_arena_take(arena, tiles * sizeof *rows->tiles);
+    rows->tiles_done = moe_arena_take(arena, tiles * sizeof *rows->tiles_done);
+    rows->source = moe_arena_take(arena, capacity * sizeof *rows->source);
+    rows->h = moe_arena_take(arena, capacity * (size_t)down->steps * MOE_STEP_BYTES);
+    rows->h_scales = moe_arena_take(arena, capacity * (size_t)down->steps * scale_bytes);
+    if (b.preparation == MOE_PREPARE_TOKENS || b.preparation == MOE_PREPARE_BY_SCALE)
+        b.token_row_bytes =
+            (int32_t)moe_round_up(up->steps * (int64_t)(MOE_STEP_BYTES + scale_bytes), 128);
+    /* Converted rows are here, or in y just after. */
+    rows->input = b.token_rows = moe_arena_take(arena, tokens * (size_t)b.token_row_bytes);
+    rows->input_bytes =
+        b.preparation == MOE_PREPARE_NOTHING ? 2 * bank->hidden : up->steps * MOE_STEP_BYTES;
+    rows->y_bytes = down->pairs * MOE_PAIR_ROWS * 2;
+    rows->y = moe_arena_take(arena, capacity * (size_t)rows->y_bytes);
+    return b;
+}
+
+static void place_decode(const moe_model *model, size_t tokens, moe_buffers *b, moe_arena *arena) {
+    const size_t tile_bytes = sizeof(float) * 2 * MOE_PAIR_ROWS;
+    const size_t routed = (size_t)moe_gpu_layout_of(&model->routed).gemm[MOE_GEMM_UP].tiles;
+    const size_t shared = (size_t)moe_gpu_layout_of(&model->shared).gemm[MOE_GEMM_UP].tiles;
+    const size_t sums[2] = {(size_t)moe_max((int64_t)routed * model->desc.top_k, (int64_t)shared),
+                            (size_t)moe_ceil_div(model->routed.hidden, 2LL * MOE_PAIR_ROWS)};
+    for (int gemm = 0; gemm < 2; gemm++) {
+        b->heads[gemm] = moe_arena_take(arena, tokens * sums[gemm] * tile_bytes);
+        b->tails[gemm] =
+            moe_arena_take(arena, tokens * (size_t)model->device.multiprocessors * tile_bytes);
+    }
+    b->shared_sums = moe_arena_take(arena, tokens * sums[MOE_GEMM_DOWN] * tile_bytes);
+}
+
+moe_buffers moe_buffers_for(const moe_model *model, int64_t tokens, void *workspace) {
+    const size_t count = (size_t)tokens, top_k = (size_t)model->desc.top_k;
+    const size_t logits = model->router.weight ? (size_t)model->desc.num_experts : 0;
+    moe_buffers b = {.slots.top_k = model->desc.top_k};
+    moe_arena arena = {.base = workspace};
+    b.logits = moe_arena_take(&arena, count * logits * sizeof *b.logits);
+    b.gate_logits =
+        model->router.shared_gate ? moe_arena_take(&arena, count * sizeof(float)) : NULL;
+
+    moe_arena decode = arena;
+    place_decode(model, (size_t)moe_min(tokens, MOE_DECODE_TOKENS), &b, &decode);
+    b.slots.expert = moe_arena_take(&arena, count * top_k * sizeof *b.slots.expert);
+    b.slots.rank = moe_arena_take(&arena, count * top_k * sizeof *b.slots.rank);
+    b.slots.row = moe_arena_take(&arena, count * top_k * sizeof *b.slots.row);
+    b.slots.weight = moe_arena_take(&arena, count * top_k * sizeof *b.slots.weight);
+    b.routed = place_bank(&model->routed, count, top_k, &arena);
+    b.shared = place_bank(&model->shared, count, 1, &arena);
+    b.bytes = arena.used > decode.used ? arena.used : decode.used;
+    return b;
+}

@@ -1,0 +1,38 @@
+/* Sizes that the host settles before a launch. */
+#ifndef MOE_BACKENDS_CUDA_PLAN_H
+#define MOE_BACKENDS_CUDA_PLAN_H
+
+#include "backends/cuda/params.h"
+#include "core/kernel.h"
+
+moe_gpu_bank moe_gpu_bank_of(const moe_bank *bank);
+
+/* The ring with the most stages of `tokens` tokens that fit in `bytes`. */
+moe_ring_shape moe_ring_for(const moe_gpu_layout *layout, int32_t tokens, int32_t bytes);
+
+/* The most tokens in a tile, for a pass whose experts expect `mean_rows` and rarely have more than
+ * `most_rows`. `limit` is the kernel's, and `bytes` the ring's. */
+int32_t moe_tile_rows(const moe_gpu_layout *layout, int64_t mean_rows, int64_t most_rows,
+                      int32_t limit, int32_t bytes);
+
+/* A bank's part of the grouped path's workspace. */
+typedef struct moe_bank_buffers {
+    moe_rows rows;
+    moe_preparation preparation;
+    uint8_t *token_rows;
+    int32_t token_row_bytes;
+} moe_bank_buffers;
+
+/* The workspace. The decode and grouped paths share all but the logits. */
+typedef struct moe_buffers {
+    float *logits, *gate_logits;
+    float *heads[2], *tails[2], *shared_sums;
+    moe_slots slots;
+    moe_bank_buffers routed, shared;
+    size_t bytes;
+} moe_buffers;
+
+/* With no workspace, only `bytes` means anything. */
+moe_buffers moe_buffers_for(const moe_model *model, int64_t tokens, void *workspace);
+
+#endif

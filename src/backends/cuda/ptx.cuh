@@ -1,0 +1,205 @@
+// Thin wrappers for the PTX that every architecture from sm80 on has, or can do without.
+// Shared memory is addressed by 32-bit offsets throughout.
+#pragma once
+
+#include <cstdint>
+
+#define MOE_DEVICE __device__ __forceinline__
+
+namespace moe {
+
+constexpr unsigned all_lanes = 0xffffffffU;
+
+MOE_DEVICE int lane_id() {
+    return threadIdx.x % 32;
+}
+
+// Tells the compiler that a value is the same across the warp, so it can use uniform registers.
+template <class T>
+MOE_DEVICE T uniform(T value) {
+    return __shfl_sync(all_lanes, value, 0);
+}
+
+MOE_DEVICE int warp_id() {
+    return uniform(threadIdx.x / 32);
+}
+
+MOE_DEVICE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Programmatic dependent launch ----
+
+// Returns once the kernel before this one has finished. Nothing that it may write, or still read,
+// is touched before this.
+MOE_DEVICE void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+MOE_DEVICE void let_successor_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// ---- Barriers ----
+
+MOE_DEVICE void barrier_init(uint32_t barrier, uint32_t count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
+MOE_DEVICE void barrier_arrive(uint32_t barrier) {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier)
+                 : "memory");
+}
+
+// One arrival for the whole warp, after all its lanes' earlier accesses.
+MOE_DEVICE void barrier_arrive_warp(uint32_t barrier) {
+    __syncwarp();
+    if (lane_id() == 0)
+        barrier_arrive(barrier);
+}
+
+// Waits until the phase with this parity is over. On a new barrier, parity 1 is.
+MOE_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
+    asm volatile("{ .reg .pred over;\n"
+                 "again:\n"
+#if __CUDA_ARCH__ >= 900
+                 "mbarrier.try_wait.parity.shared.b64 over, [%0], %1;\n"
+#else
+                 "mbarrier.test_wait.parity.shared.b64 over, [%0], %1;\n"
+                 "@!over nanosleep.u32 20;\n"
+#endif
+                 "@!over bra again; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+template <int Id, int Threads>
+MOE_DEVICE void sync_threads() {
+    asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
+}
+
+// ---- Counters in global memory ----
+
+MOE_DEVICE void add_release(uint32_t *counter, uint32_t value) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+MOE_DEVICE uint32_t add_acquire_release(uint32_t *counter, uint32_t value) {
+    uint32_t old;
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(old)
+                 : "l"(counter), "r"(value)
+                 : "memory");
+    return old;
+}
+
+// Written as PTX because the compiler's own atomicAdd waits for the result at once, to share it.
+MOE_DEVICE uint32_t take_ticket(uint32_t *counter) {
+    uint32_t old;
+    asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xffffffff;"
+                 : "=r"(old)
+                 : "l"(counter)
+                 : "memory");
+    return old;
+}
+
+MOE_DEVICE void wait_for_count(const uint32_t *counter, uint32_t count) {
+    uint32_t seen;
+    do
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    while (seen < count);
+}
+
+// ---- Asynchronous copies by threads ----
+
+// Copies `bytes` (16 or 0) and fills the rest of 16 with zeros.
+MOE_DEVICE void copy_16(uint32_t to, const void *from, uint32_t bytes = 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+}
+
+MOE_DEVICE void copy_4(uint32_t to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// This thread arrives once its copies so far have landed.
+MOE_DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+MOE_DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Safe before wait_for_predecessor, since L2 is coherent.
+MOE_DEVICE void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// ---- Shared memory ----
+
+MOE_DEVICE uint32_t load_shared_1(uint32_t address) {
+    uint32_t v;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+    return v;
+}
+
+MOE_DEVICE uint2 load_shared_2(uint32_t address) {
+    uint2 v;
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(v.x), "=r"(v.y)
+                 : "r"(address)
+                 : "memory");
+    return v;
+}
+
+MOE_DEVICE uint4 load_shared_4(uint32_t address) {
+    uint4 v;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(address)
+                 : "memory");
+    return v;
+}
+
+MOE_DEVICE void load_shared_floats(uint32_t address, float (&values)[4]) {
+    const uint4 v = load_shared_4(address);
+    values[0] = __uint_as_float(v.x), values[1] = __uint_as_float(v.y);
+    values[2] = __uint_as_float(v.z), values[3] = __uint_as_float(v.w);
+}
+
+MOE_DEVICE void store_shared(uint32_t address, uint32_t value) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+// ---- Arithmetic ----
+
+// (value & mask) | rest, in one instruction.
+MOE_DEVICE uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t rest) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(rest));
+    return result;
+}
+
+MOE_DEVICE float fast_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Unlike fminf and fmaxf, these pass a NaN on.
+MOE_DEVICE float at_most(float x, float limit) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    return x;
+}
+
+MOE_DEVICE float at_least(float x, float limit) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    return x;
+}
+
+} // namespace moe

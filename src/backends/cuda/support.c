@@ -1,0 +1,51 @@
+/* What selection needs to know of the GPU back ends, in any build. */
+#include "backends/cuda/engine.h"
+
+#include <stdio.h>
+
+const moe_fused_routing moe_gpu_fused_routing = {
+    .scorings = 1 << MOE_SOFTMAX | 1 << MOE_SIGMOID | 1 << MOE_SQRT_SOFTPLUS | 1 << MOE_SPARSEMIXER,
+    .logit_dtypes = 1 << MOE_BF16 | 1 << MOE_F16 | 1 << MOE_F32,
+    .max_tokens = MOE_DECODE_TOKENS,
+};
+
+int32_t moe_gpu_code_arch(int32_t arch) {
+    int32_t best = 0;
+#ifdef MOE_CUDA_ARCHS
+    /* Ascending. Machine code serves its own major version, and the last entry's PTX any later. */
+    static const int32_t built[] = {MOE_CUDA_ARCHS};
+    for (int i = 0; i < MOE_COUNT(built); i++)
+        if (built[i] <= arch && (built[i] / 10 == arch / 10 || i + 1 == MOE_COUNT(built)))
+            best = built[i];
+#endif
+    /* Older code lacks the FP8 instructions that selection counts on from sm89. */
+    return arch >= 89 && best < 89 ? 0 : best;
+}
+
+size_t moe_gpu_expert_bytes(const moe_bank *bank) {
+    return (size_t)moe_gpu_layout_of(bank).expert_bytes;
+}
+
+bool moe_gpu_accepts(moe_bank *bank, const moe_device *device, int32_t precision, bool native_fp8,
+                     char reason[MOE_REASON_BYTES]) {
+    const bool fp8 = moe_format_is_fp8(bank->encoding.format);
+    const bool asked = bank->encoding.input_scaling != MOE_INPUT_UNQUANTIZED;
+    bank->activation_bits = precision ? precision : asked && native_fp8 ? 8 : 16;
+    if (bank->dtype == MOE_F32)
+        (void)snprintf(reason, MOE_REASON_BYTES, "dtype is f32, and GPU kernels take bf16 or f16");
+    else if (precision == 8 && !fp8)
+        (void)snprintf(
+            reason, MOE_REASON_BYTES,
+            "activation precision 8 needs FP8 weights with float scales, and these are %s",
+            bank->format.name);
+    else if (precision == 8 && device->arch < 89)
+        (void)snprintf(reason, MOE_REASON_BYTES,
+                       "activation precision 8 needs FP8 MMA, which sm%d lacks", device->arch);
+    else {
+        if (!precision && asked && !native_fp8)
+            (void)snprintf(reason, MOE_REASON_BYTES,
+                           "it has no FP8 MMA on sm%d, so it runs weight-only", device->arch);
+        return true;
+    }
+    return false;
+}
