@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -125,7 +126,7 @@ static void other_files_are_recognised(void **state) {
     ASSERT_REFUSED(try_open(NULL), MOE_INVALID, "path is NULL");
 }
 
-static void refuse_repeated(const char *piece, size_t count, const char *words) {
+static void put_repeated(const char *piece, size_t count) {
     const size_t length = strlen(piece);
     char *header = calloc(length * count + 16, 1);
     if (!header)
@@ -135,6 +136,10 @@ static void refuse_repeated(const char *piece, size_t count, const char *words) 
         end[i] = piece[i % length];
     files_put_safetensors(&files, NAME, header, 0);
     free(header);
+}
+
+static void refuse_repeated(const char *piece, size_t count, const char *words) {
+    put_repeated(piece, count);
     ASSERT_REFUSED(try_open(path.text), MOE_UNSUPPORTED, words);
 }
 
@@ -149,6 +154,23 @@ static void limits_are_stated(void **state) {
     refuse_repeated("0,", MOE_JSON_MAX_VALUES, "4000000 values");
 }
 
+/* NOLINTNEXTLINE(bugprone-reserved-identifier) */
+size_t __sanitizer_get_heap_size(void) __attribute__((weak));
+
+static void lack_of_memory_is_not_blamed_on_the_file(void **state) {
+    (void)state;
+    if (__sanitizer_get_heap_size)
+        skip(); /* a sanitizer's allocator cannot run under the limit */
+    struct rlimit usual;
+    moe_tensorfile *file = NULL;
+    put_repeated("{},", MOE_JSON_MAX_OBJECTS - 1);
+    assert_int_equal(getrlimit(RLIMIT_DATA, &usual), 0);
+    assert_int_equal(setrlimit(RLIMIT_DATA, &(struct rlimit){64L << 20, usual.rlim_max}), 0);
+    const moe_status status = moe_tensorfile_open(path.text, &file);
+    assert_int_equal(setrlimit(RLIMIT_DATA, &usual), 0);
+    ASSERT_REFUSED(status, MOE_OUT_OF_MEMORY, "out of host memory");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tensors_are_found_by_name),
@@ -156,6 +178,7 @@ int main(void) {
         cmocka_unit_test(a_file_cut_anywhere_is_refused),
         cmocka_unit_test(other_files_are_recognised),
         cmocka_unit_test(limits_are_stated),
+        cmocka_unit_test(lack_of_memory_is_not_blamed_on_the_file),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }

@@ -18,8 +18,10 @@ typedef struct moe_words {
 static inline bool moe_next_word(moe_words *words) {
     if (!words->rest)
         return false;
-    const int length = (int)strcspn(words->rest, "|");
-    (void)snprintf(words->word, sizeof words->word, "%.*s", length, words->rest);
+    const size_t length = strcspn(words->rest, "|");
+    const size_t kept = length < sizeof words->word ? length : sizeof words->word - 1;
+    memcpy(words->word, words->rest, kept);
+    words->word[kept] = 0;
     words->rest = words->rest[length] ? words->rest + length + 1 : NULL;
     return true;
 }

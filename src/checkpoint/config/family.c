@@ -69,7 +69,7 @@ static moe_status choose_layer(moe_config *c, const moe_family *f, int32_t index
                                moe_layer_kind *kind) {
     const int32_t layers = moe_layer_count(c);
     int32_t first = 0;
-    while (first < layers && kind_of(c, f, first) != MOE_LAYER_LEARNED)
+    while (first < layers && c->status == MOE_OK && kind_of(c, f, first) != MOE_LAYER_LEARNED)
         first++;
     MOE_TRY(c->status);
     if (index < -1 || index >= layers)

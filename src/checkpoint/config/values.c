@@ -94,7 +94,8 @@ int32_t moe_config_int(moe_config *c, const char *keys, int32_t fallback, int32_
         moe_config_fail(c, MOE_BAD_FILE, "%s is missing", c->key);
         return low;
     }
-    if (c->layer >= 0 && (size_t)c->layer < moe_json_length(value))
+    const size_t length = moe_json_length(value);
+    if (c->layer >= 0 && (size_t)c->layer < length && length <= MOE_MAX_LAYERS)
         value = json_object_array_get_idx(value, (size_t)c->layer);
     const double given = number(value);
     if (given >= low && given <= high && given == floor(given))

@@ -1,5 +1,6 @@
 #include "checkpoint/files/json.h"
 
+#include <errno.h>
 #include <string.h>
 
 /* Counts punctuation inside strings too, which errs on the safe side. */
@@ -50,8 +51,11 @@ moe_status moe_json_parse(const char *name, const char *text, size_t size, json_
     if (!tokener)
         return MOE_NO_MEMORY();
     json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    errno = 0;
     json_object *value = json_tokener_parse_ex(tokener, text, (int)size);
-    const moe_status status = judge(name, tokener, text, size, value);
+    /* Out of memory, json-c 0.16 reports success and returns whatever it had parsed. */
+    const moe_status status =
+        errno == ENOMEM ? MOE_NO_MEMORY() : judge(name, tokener, text, size, value);
     json_tokener_free(tokener);
     if (status == MOE_OK)
         *object = value;
