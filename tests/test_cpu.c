@@ -105,7 +105,7 @@ static void expect_same(const moe_desc *desc, const uint8_t *got, int64_t tokens
               desc->activation_precision, (int)t, (int)tokens);
 }
 
-enum { DISTINCT = 5, MOST_TOKENS = 23 };
+enum { DISTINCT = 5, MOST_TOKENS = 53 };
 
 /* The counts reach every height of tile, both on packed and on expanded weights. */
 static void check_tiles(const moe_desc *desc, const void *hidden, const void *want) {

@@ -3,7 +3,7 @@
 #include "cpu_test.h"
 #include "formats/window.h"
 
-enum { ROWS = MOE_CPU_PANEL, COLUMNS = MOE_CPU_BLOCK, INPUTS = COLUMNS + 1 };
+enum { ROWS = MOE_CPU_PANEL, COLUMNS = MOE_CPU_BLOCK, INPUTS = 50 };
 
 /* An ungated expert whose up matrix is one panel, holding every code. */
 typedef struct specimen {
@@ -42,9 +42,10 @@ static void make_specimen(specimen *s, moe_format format, int bits) {
     }
 }
 
-/* Input i picks column i. The last is all ones, which gives integer sums their extremes. */
+/* Input i picks column i. The rest are all ones, which gives integer sums their extremes, and are
+ * enough to have weights expanded. */
 static float input_value(int input, int column) {
-    return (float)(input == column || input == COLUMNS);
+    return (float)(input == column || input >= COLUMNS);
 }
 
 static void check_output(const moe_view *view, int input, int row, float got) {
@@ -90,7 +91,7 @@ static void every_code_and_scale_is_decoded_exactly(void **state) {
                 uint8_t *packed = filled(moe_cpu_layout_of(&s.bank).bytes);
                 ASSERT_OK(moe_cpu_pack(&s.bank, &s.views, packed, NULL));
                 check_inputs(&s, packed, 0, INPUTS);
-                for (int input = 0; input < INPUTS; input++)
+                for (int input = 0; input <= COLUMNS; input++)
                     check_inputs(&s, packed, input, 1);
                 free(packed);
             }

@@ -25,9 +25,9 @@ typedef struct moe_cpu_tile {
 /* The microkernels of one arithmetic on one instruction set. */
 typedef struct moe_cpu_engine {
     moe_cpu_arithmetic arithmetic;
-    uint32_t codecs; /* those it reads, as 1 << codec */
-    /* The most rows in a tile, by codec. A codec with as many as EXPANDED is never expanded. */
-    int32_t tile_rows[MOE_CODECS];
+    uint32_t codecs;               /* those it reads, as 1 << codec */
+    moe_cpu_codec plain;           /* one that needs no decoding, and so is never expanded */
+    int32_t tile_rows[MOE_CODECS]; /* the most */
     void (*multiply[MOE_CODECS])(const moe_cpu_tile *tile);
     /* Decodes the tile's words, at most a chunk of them, to MOE_CODEC_EXPANDED. */
     void (*expand)(const moe_cpu_tile *tile, uint8_t *expanded);

@@ -43,6 +43,13 @@ typedef enum moe_cpu_codec {
     MOE_CODECS
 } moe_cpu_codec;
 
+/* Sets of codecs, as 1 << codec. */
+enum {
+    MOE_HALF_CODECS = 1 << MOE_CODEC_BF16 | 1 << MOE_CODEC_F16,
+    MOE_BYTE_CODECS = 1 << MOE_CODEC_E4M3 | 1 << MOE_CODEC_INT8,
+    MOE_NIBBLE_CODECS = 1 << MOE_CODEC_E2M1 | 1 << MOE_CODEC_INT4,
+};
+
 typedef enum moe_cpu_scales {
     MOE_SCALES_NONE,
     MOE_SCALES_F32,

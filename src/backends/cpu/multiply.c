@@ -3,8 +3,12 @@
 
 #include <stdalign.h>
 
-/* How far prefetches run ahead of a kernel that reads each weight once. */
-enum { STREAM_DISTANCE = 3072 };
+enum {
+    STREAM_DISTANCE = 4096, /* in bytes, by which prefetches lead the weights in use */
+    /* Decoding in every tile is cheaper than storing the result and loading it back, up to about
+     * this many rows; or two tiles, if decoding makes them shorter. */
+    MOST_DECODING_ROWS = 48,
+};
 
 static moe_cpu_tile tile_at(const moe_cpu_matrix *m, const uint8_t *panel,
                             const moe_cpu_operand *input, int32_t first, int32_t columns) {
@@ -39,15 +43,19 @@ static void multiply_rows(moe_cpu_tile tile, moe_cpu_codec codec) {
     }
 }
 
+static bool is_worth_expanding(const moe_cpu_matrix *m, int64_t rows) {
+    const int32_t *tile_rows = m->engine->tile_rows;
+    const bool costly = tile_rows[m->codec] < tile_rows[MOE_CODEC_EXPANDED];
+    return m->codec != m->engine->plain &&
+           rows > (costly ? 2 * tile_rows[m->codec] : MOST_DECODING_ROWS);
+}
+
 void moe_cpu_multiply(const moe_cpu_matrix *m, const uint8_t *panel, const moe_cpu_operand *input,
                       float *totals) {
     alignas(MOE_CPU_LINE) uint8_t expanded[MOE_CPU_CHUNK_WORDS * MOE_CPU_WORD_BYTES];
     const moe_cpu_engine *engine = m->engine;
-    const int32_t direct_rows = engine->tile_rows[m->codec];
-    const bool streams = input->rows <= direct_rows;
-    /* Decoding twice is cheaper than storing the result and loading it back. */
-    const bool expands = input->rows > 2 * (int64_t)direct_rows &&
-                         direct_rows < engine->tile_rows[MOE_CODEC_EXPANDED];
+    const bool streams = input->rows <= engine->tile_rows[m->codec];
+    const bool expands = is_worth_expanding(m, input->rows);
     const int32_t chunk = streams ? m->columns : MOE_CPU_CHUNK_WORDS * (int32_t)engine->arithmetic;
     memset(totals, 0, (size_t)input->rows * MOE_CPU_PANEL * sizeof *totals);
     for (int32_t first = 0; first < m->columns; first += chunk) {

@@ -2,6 +2,11 @@
 #ifndef MOE_BACKENDS_CPU_SIMD_AVX2_H
 #define MOE_BACKENDS_CPU_SIMD_AVX2_H
 
+/* These passes reorder an unrolled tile's arithmetic until it no longer fits 16 registers. */
+#if !defined(__clang__) && defined(__OPTIMIZE__)
+#pragma GCC optimize("no-tree-ter", "no-tree-reassoc", "fp-contract=off", "no-trapping-math")
+#endif
+
 #define VECTOR_BYTES 32
 #include "backends/cpu/simd/vector.h"
 

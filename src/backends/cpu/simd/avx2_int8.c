@@ -1,7 +1,13 @@
 #ifdef __x86_64__
 #include "backends/cpu/simd/avx2.h"
 
-enum { TILE_ROWS = 4, DECODING_ROWS = 3, WIDE_ROWS = 1, SIGNED_BYTES = true };
+enum {
+    TILE_ROWS = 4,
+    COSTLY_CODECS = MOE_NIBBLE_CODECS,
+    COSTLY_ROWS = 3,
+    WIDE_ROWS = 1,
+    SIGNED_BYTES = true
+};
 
 INLINE vbits look_up(const uint8_t table[16], vbits indices) {
     const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));

@@ -7,7 +7,7 @@
 
 #include <immintrin.h>
 
-enum { TILE_ROWS = 6, DECODING_ROWS = 4, WIDE_ROWS = 6 };
+enum { TILE_ROWS = 6, COSTLY_ROWS = 4, WIDE_ROWS = 6 };
 
 INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) {
     return _mm512_fmadd_ps(a, b, c);

@@ -1,6 +1,8 @@
 #ifdef __x86_64__
 #include "backends/cpu/simd/avx512.h"
 
+enum { COSTLY_CODECS = 0 };
+
 #include "backends/cpu/simd/f32.h"
 #include "backends/cpu/simd/stages.h"
 

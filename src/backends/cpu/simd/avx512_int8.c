@@ -1,7 +1,7 @@
 #ifdef __x86_64__
 #include "backends/cpu/simd/avx512.h"
 
-enum { SIGNED_BYTES = false };
+enum { COSTLY_CODECS = 0, SIGNED_BYTES = false };
 
 INLINE vbits look_up(const uint8_t table[16], vbits indices) {
     const __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));

@@ -1,6 +1,11 @@
 #include "backends/cpu/simd/generic.h"
 
-enum { TILE_ROWS = 4, DECODING_ROWS = 1, WIDE_ROWS = 1 };
+enum {
+    TILE_ROWS = 4,
+    COSTLY_CODECS = MOE_HALF_CODECS | MOE_BYTE_CODECS | MOE_NIBBLE_CODECS,
+    COSTLY_ROWS = 1,
+    WIDE_ROWS = 1
+};
 
 #include "backends/cpu/simd/f32.h"
 #include "backends/cpu/simd/stages.h"

@@ -1,6 +1,12 @@
 #include "backends/cpu/simd/generic.h"
 
-enum { TILE_ROWS = 3, DECODING_ROWS = 1, WIDE_ROWS = 0, SIGNED_BYTES = true };
+enum {
+    TILE_ROWS = 3,
+    COSTLY_CODECS = MOE_NIBBLE_CODECS,
+    COSTLY_ROWS = 1,
+    WIDE_ROWS = 0,
+    SIGNED_BYTES = true
+};
 
 typedef uint8_t vbytes __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t vshort __attribute__((vector_size(VECTOR_BYTES)));

@@ -7,7 +7,7 @@
 
 #include <arm_neon.h>
 
-enum { TILE_ROWS = 6, DECODING_ROWS = 4, WIDE_ROWS = 6 };
+enum { TILE_ROWS = 6, COSTLY_ROWS = 4, WIDE_ROWS = 6 };
 
 INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) {
     return (vfloat)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);

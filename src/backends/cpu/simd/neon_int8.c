@@ -1,7 +1,7 @@
 #ifdef __aarch64__
 #include "backends/cpu/simd/neon.h"
 
-enum { SIGNED_BYTES = true };
+enum { COSTLY_CODECS = MOE_NIBBLE_CODECS, SIGNED_BYTES = true };
 
 INLINE vint dot(moe_cpu_codec codec, vint sums, vbits weights, vbits input) {
     (void)codec;

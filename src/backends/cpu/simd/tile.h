@@ -5,8 +5,9 @@
  * span scales the sums and adds them to the totals. The including file supplies:
  *
  *     ARITHMETIC, CODECS   as in moe_cpu_engine
- *     TILE_ROWS            the most rows, up to 6, for weights that need no decoding
- *     DECODING_ROWS        and for the others
+ *     TILE_ROWS            the most rows in a tile, up to 6
+ *     COSTLY_CODECS        those whose decoding needs so many registers that a tile has just
+ *     COSTLY_ROWS          rows
  *     WIDE_ROWS            the most rows that leave registers for 4 vectors
  *     PLAIN_CODEC          a codec that needs no decoding, or MOE_CODEC_EXPANDED
  *     vsum                 the type of a sum: vfloat or vint
@@ -24,8 +25,7 @@ enum {
     MAX_VECTORS = 4,
 };
 
-#define ROWS_OF(codec)                                                                             \
-    ((int)(codec) == (int)PLAIN_CODEC || (codec) == MOE_CODEC_EXPANDED ? TILE_ROWS : DECODING_ROWS)
+#define ROWS_OF(codec) (COSTLY_CODECS >> (codec)&1 ? COSTLY_ROWS : TILE_ROWS)
 
 /* Constants, in each copy of the kernel. */
 typedef struct shape {
@@ -52,6 +52,16 @@ INLINE int prefetches_per_word(shape s) {
 
 INLINE int prefetches_per_step(shape s) {
     return STEP_PARTS / parts_per_word(s.codec) * prefetches_per_word(s) + is_scaled(s.codec);
+}
+
+/* Whether the tile is done with a cache line well before memory can bring the next. Prefetches then
+ * come in bursts, some are dropped, and the rest hide the stream from the hardware's prefetcher:
+ * on Zen 4 that costs 10 to 30%. */
+INLINE bool waits_for_memory(shape s) {
+    const int decoding = (int)s.codec == (int)PLAIN_CODEC ? 0
+                         : COSTLY_CODECS >> s.codec & 1   ? 3
+                                                          : 1;
+    return MOE_CPU_LINE / VECTOR_BYTES * parts_per_word(s.codec) * (s.rows + decoding) <= 4;
 }
 
 INLINE void prefetch(const uint8_t **ahead, int64_t pace, int count) {
@@ -203,7 +213,9 @@ INLINE void multiply_tile(moe_cpu_codec codec, int rows, const moe_cpu_tile *til
     const int strip = s.vectors * LANES;
     const int prefetches =
         t.columns / MOE_CPU_STEP * (MOE_CPU_PANEL / strip) * prefetches_per_step(s);
-    const int64_t pace = (t.ahead_bytes + prefetches - 1) / prefetches;
+    const bool unaided = waits_for_memory(s) && s.rows == t.input.rows;
+    const int64_t pace = unaided ? 0 : (t.ahead_bytes + prefetches - 1) / prefetches;
+    t.ahead = unaided ? t.words : t.ahead;
     while (t.columns > 0) {
         const int columns = t.columns < matrix.span ? t.columns : matrix.span;
         _Pragma("GCC unroll 1") for (int lane = 0; lane < MOE_CPU_PANEL; lane += strip) {
@@ -253,7 +265,7 @@ static void multiply_expanded(const moe_cpu_tile *tile) {
 }
 
 INLINE void expand_as(moe_cpu_codec codec, const moe_cpu_tile *tile, uint8_t *to) {
-    if (!(CODECS >> codec & 1) || ROWS_OF(codec) == TILE_ROWS)
+    if (!(CODECS >> codec & 1) || (int)codec == (int)PLAIN_CODEC)
         return;
     const int parts = parts_per_word(codec);
     for (moe_cpu_tile t = *tile; t.columns > 0;) {
@@ -305,7 +317,7 @@ static void encode(const moe_cpu_matrix *m, const moe_cpu_operand *input, int64_
 
 #define ENGINE                                                                                     \
     {                                                                                              \
-        (moe_cpu_arithmetic) ARITHMETIC, CODECS,                                                   \
+        (moe_cpu_arithmetic) ARITHMETIC, CODECS, (moe_cpu_codec)PLAIN_CODEC,                       \
             {ROWS_OF(0), ROWS_OF(1), ROWS_OF(2), ROWS_OF(3), ROWS_OF(4), ROWS_OF(5), TILE_ROWS},   \
             {multiply_bf16, multiply_f16,  multiply_e4m3,    multiply_e2m1,                        \
              multiply_int4, multiply_int8, multiply_expanded},                                     \
