@@ -175,6 +175,8 @@ static void combine(const void *context, int64_t first, int64_t end) {
 
 /* Runs the wave, whose rows begin at `first`, and empties it. */
 static void run_wave(wave *w, const moe_cpu_rows *rows, int64_t first) {
+    if (!w->segment_count)
+        return;
     const moe_cpu_matrix *up = &w->layout.up, *down = &w->layout.down;
     const float *weights = rows->weights ? rows->weights + first : NULL;
     const int64_t segments = w->segment_count, mean_rows = w->rows / segments;
@@ -193,9 +195,9 @@ static void run_wave(wave *w, const moe_cpu_rows *rows, int64_t first) {
 
 void moe_cpu_run_bank(const moe_bank *bank, const moe_call *call, const moe_cpu_rows *rows,
                       void *scratch, float *sums) {
-    const int32_t total = rows->starts[bank->experts];
-    if (!total)
+    if (!bank->experts)
         return;
+    const int32_t total = rows->starts[bank->experts];
     wave w = {bank, call, moe_cpu_best_stages(), moe_cpu_layout_of(bank), .sums = sums};
     place(&w, total, &(moe_arena){.base = scratch});
     for (int32_t e = 0, row = 0; e < bank->experts; e++) {

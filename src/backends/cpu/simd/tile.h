@@ -155,10 +155,10 @@ INLINE void add_to_totals(shape s, const moe_cpu_tile *t, int columns, int lane,
         subtract_zeros(s, t, columns, lane, sums);
     load_scales(t->matrix->scales, s, t->header, lane, scales);
     UNROLL for (int r = 0; r < s.rows; r++) {
-        const vfloat input_scale = splat(INTEGER ? t->input.blocks[r].scale : 1.0f);
+        const float input_scale = INTEGER ? t->input.blocks[r].scale : 1.0f;
         UNROLL for (int v = 0; v < s.vectors; v++) {
             float *total = &totals[r * MOE_CPU_PANEL + v * LANES];
-            const vfloat scale = INTEGER ? scales[v] * input_scale : scales[v];
+            const vfloat scale = scales[v] * input_scale;
             store(total, multiply_add(sums[r][v], scale, load(total)));
         }
     }

@@ -6,16 +6,17 @@
 #include "backends/cpu/isa.h"
 
 /* Kernels are specialised by inlining with constant arguments, and then unrolled into registers.
- * An unoptimised build does neither. */
-#ifdef __OPTIMIZE__
-#define INLINE static inline __attribute__((always_inline))
-#else
+ * A build for debugging does neither: with sanitizers it would take many minutes. */
+#if !defined(__OPTIMIZE__) || defined(MOE_SANITIZED)
 #define INLINE static inline
-#endif
+#define UNROLL
+#else
+#define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
 #define UNROLL _Pragma("unroll")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #endif
 
 enum { LANES = VECTOR_BYTES / 4 };
