@@ -72,10 +72,10 @@ static void check_inputs(const specimen *s, const uint8_t *packed, int first, in
             row[k] = input_value(first + i, k);
         m.engine->encode(&m, &operand, i, 0, COLUMNS, row);
     }
-    moe_cpu_multiply(&m, packed + m.offset, &operand, totals[0]);
+    moe_cpu_multiply(&m, packed, 0, &operand, totals[0]);
     moe_cpu_best_stages()->finish(
         totals[0], count, ((const moe_cpu_expert *)packed)->up_factors, NULL,
-        m.bias ? (const float *)(packed + m.offset + moe_cpu_bias_offset(&m)) : NULL);
+        m.bias ? (const float *)(packed + moe_cpu_bias_offset(&m, 0)) : NULL);
     for (int i = 0; i < count * ROWS; i++)
         check_output(&s->views.matrix[MOE_UP], first + i / ROWS, i % ROWS,
                      totals[i / ROWS][i % ROWS]);

@@ -9,7 +9,7 @@ moe_status moe_cpu_pack(const moe_bank *bank, const struct moe_expert_views *vie
                         void *stream);
 
 /* totals [input->rows, PANEL] = input x panel^T, before the expert's factors and biases. */
-void moe_cpu_multiply(const moe_cpu_matrix *matrix, const uint8_t *panel,
+void moe_cpu_multiply(const moe_cpu_matrix *matrix, const uint8_t *expert, int64_t panel,
                       const moe_cpu_operand *input, float *totals);
 
 /* What routing makes, and its scratch. */

@@ -17,6 +17,7 @@ enum {
 typedef struct segment {
     const moe_cpu_expert *expert;
     int32_t first, rows; /* in the wave */
+    int32_t first_input; /* `first`, or that of an earlier segment with the same input */
 } segment;
 
 typedef struct wave {
@@ -61,10 +62,11 @@ size_t moe_cpu_bank_scratch(const moe_bank *bank, int64_t rows) {
     return arena.used;
 }
 
-static moe_cpu_operand operand_of(const moe_cpu_matrix *m, const moe_cpu_operand *all,
-                                  const segment *s) {
-    return (moe_cpu_operand){all->values + value_bytes(m, s->first),
-                             all->blocks + block_count(m, s->first), s->rows};
+static moe_cpu_operand operand_of(const wave *w, const moe_cpu_matrix *m, const segment *s) {
+    const moe_cpu_operand *all = m == &w->layout.up ? &w->inputs : &w->features;
+    const int64_t first = m == &w->layout.up ? s->first_input : s->first;
+    return (moe_cpu_operand){all->values + value_bytes(m, first),
+                             all->blocks + block_count(m, first), s->rows};
 }
 
 /* `count` columns of a token's hidden state, in the order in which the expert reads them. */
@@ -89,7 +91,7 @@ static void read_columns(const wave *w, const moe_cpu_expert *expert, int64_t to
 static void gather_row(const wave *w, const segment *s, int64_t row) {
     alignas(MOE_CPU_LINE) float values[GATHER_COLUMNS];
     const moe_cpu_matrix *m = &w->layout.up;
-    const moe_cpu_operand input = operand_of(m, &w->inputs, s);
+    const moe_cpu_operand input = operand_of(w, m, s);
     for (int64_t first = 0; first < m->columns; first += GATHER_COLUMNS) {
         const int64_t padded = moe_min(GATHER_COLUMNS, m->columns - first);
         const int64_t count = moe_min(padded, w->bank->hidden - first);
@@ -105,20 +107,21 @@ static void gather(const void *context, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row++) {
         while (row >= s->first + s->rows)
             s++;
-        gather_row(w, s, row);
+        if (s->first_input == s->first)
+            gather_row(w, s, row);
     }
 }
 
-static void project(const wave *w, const moe_cpu_matrix *m, const segment *s, int64_t index,
+static void project(const wave *w, const moe_cpu_matrix *m, const segment *s, int64_t panel,
                     float *totals) {
     const bool up = m == &w->layout.up;
-    const uint8_t *panel = (const uint8_t *)s->expert + m->offset + index * m->panel_bytes;
-    const moe_cpu_operand input = operand_of(m, up ? &w->inputs : &w->features, s);
-    moe_cpu_multiply(m, panel, &input, totals);
+    const uint8_t *expert = (const uint8_t *)s->expert;
+    const moe_cpu_operand input = operand_of(w, m, s);
+    moe_cpu_multiply(m, expert, panel, &input, totals);
     /* The product is linear, so a weight on the input can wait until here, and is not rounded. */
     w->stages->finish(totals, s->rows, up ? s->expert->up_factors : s->expert->down_factors,
                       up && w->input_weights ? w->input_weights + s->first : NULL,
-                      m->bias ? (const float *)(panel + moe_cpu_bias_offset(m)) : NULL);
+                      m->bias ? (const float *)(expert + moe_cpu_bias_offset(m, panel)) : NULL);
 }
 
 /* In both projections an item is one panel for one segment. */
@@ -130,7 +133,7 @@ static void project_up(const void *context, int64_t first, int64_t end) {
     for (int64_t item = first; item < end; item++) {
         const segment *s = &w->segments[item / up->panels];
         const int64_t panel = item % up->panels, feature = panel * width;
-        const moe_cpu_operand features = operand_of(down, &w->features, s);
+        const moe_cpu_operand features = operand_of(w, down, s);
         project(w, up, s, panel, totals);
         w->stages->activate(w->bank->activation, totals, s->rows);
         for (int64_t row = 0; row < s->rows; row++)
@@ -173,6 +176,14 @@ static void combine(const void *context, int64_t first, int64_t end) {
                            w->output_weights, w->sums + panel * w->call->tokens * MOE_CPU_PANEL);
 }
 
+/* A lone token, above all, is gathered once and not for each of its experts. */
+static void share_inputs(const wave *w) {
+    for (segment *s = w->segments + 1; s < w->segments + w->segment_count; s++)
+        if (s->rows == s[-1].rows &&
+            !memcmp(w->tokens + s->first, w->tokens + s[-1].first, s->rows * sizeof *w->tokens))
+            s->first_input = s[-1].first_input;
+}
+
 /* Runs the wave, whose rows begin at `first`, and empties it. */
 static void run_wave(wave *w, const moe_cpu_rows *rows, int64_t first) {
     if (!w->segment_count)
@@ -183,6 +194,8 @@ static void run_wave(wave *w, const moe_cpu_rows *rows, int64_t first) {
     w->tokens = rows->tokens + first;
     w->input_weights = w->bank->weight_on_input ? weights : NULL;
     w->output_weights = w->bank->weight_on_input ? NULL : weights;
+    if (!w->bank->encoding.act_order)
+        share_inputs(w);
     moe_cpu_run(&(moe_cpu_job){w, w->rows, up->columns * (int64_t)sizeof(float), gather, NULL});
     moe_cpu_run(&(moe_cpu_job){w, segments * up->panels, mean_rows * (int64_t)up->panel_bytes,
                                project_up, longest_up_run});
@@ -207,7 +220,7 @@ void moe_cpu_run_bank(const moe_bank *bank, const moe_call *call, const moe_cpu_
             const int32_t count = (int32_t)moe_ceil_div(left, moe_ceil_div(left, MOE_CPU_MAX_ROWS));
             if (w.rows + count > WAVE_ROWS)
                 run_wave(&w, rows, row - w.rows);
-            w.segments[w.segment_count++] = (segment){expert, w.rows, count};
+            w.segments[w.segment_count++] = (segment){expert, w.rows, count, w.rows};
             w.rows += count;
             row += count;
         }

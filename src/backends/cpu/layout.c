@@ -1,4 +1,4 @@
-#include "backends/cpu/isa.h"
+#include "backends/cpu/cpu.h"
 
 static moe_cpu_scales scales_of(const moe_bank *bank) {
     switch (bank->format.scale) {
@@ -22,7 +22,14 @@ static float unit_of(const moe_cpu_matrix *m) {
     return m->codec == MOE_CODEC_E2M1 && arithmetic == MOE_CPU_INT8_QUADS ? scales / 2 : scales;
 }
 
-static moe_cpu_matrix matrix_of(const moe_bank *bank, int64_t panels, int32_t columns) {
+static size_t reserve(moe_arena *arena, size_t bytes) {
+    const size_t offset = arena->used;
+    moe_arena_take(arena, bytes);
+    return offset;
+}
+
+static moe_cpu_matrix matrix_of(const moe_bank *bank, int64_t panels, int32_t columns,
+                                moe_arena *arena) {
     static const int32_t bytes_per_lane[] = {
         [MOE_SCALES_F32] = 4,  [MOE_SCALES_BF16] = 2, [MOE_SCALES_F16] = 2,
         [MOE_SCALES_E8M0] = 1, [MOE_SCALES_E4M3] = 1, [MOE_SCALES_BLOCK] = 1};
@@ -46,9 +53,11 @@ static moe_cpu_matrix matrix_of(const moe_bank *bank, int64_t panels, int32_t co
     m.block = (int32_t)moe_min(m.span, MOE_CPU_BLOCK);
     m.scale_bytes = bytes_per_lane[m.scales] * MOE_CPU_PANEL;
     m.header_bytes = m.scale_bytes + (m.zeros ? MOE_CPU_PANEL : 0);
-    m.panel_bytes = (size_t)moe_ceil_div(m.columns, m.group) * m.header_bytes +
-                    moe_cpu_code_bytes(&m, m.columns) +
-                    (m.bias ? MOE_CPU_PANEL * sizeof(float) : 0);
+    m.panel_bytes = moe_cpu_code_bytes(&m, m.columns);
+    m.panel_header_bytes = (size_t)moe_ceil_div(m.columns, m.group) * m.header_bytes +
+                           (m.bias ? sizeof(float[MOE_CPU_PANEL]) : 0);
+    m.headers = reserve(arena, m.panels * m.panel_header_bytes);
+    m.words = reserve(arena, m.panels * m.panel_bytes);
     m.unit = unit_of(&m);
     return m;
 }
@@ -56,13 +65,11 @@ static moe_cpu_matrix matrix_of(const moe_bank *bank, int64_t panels, int32_t co
 moe_cpu_layout moe_cpu_layout_of(const moe_bank *bank) {
     const int32_t features = bank->gated ? MOE_CPU_HALF_PANEL : MOE_CPU_PANEL;
     const size_t order = bank->encoding.act_order ? (size_t)bank->hidden * sizeof(int32_t) : 0;
-    moe_cpu_layout layout = {
-        .up = matrix_of(bank, moe_ceil_div(bank->width, features), bank->hidden),
-        .down = matrix_of(bank, moe_ceil_div(bank->hidden, MOE_CPU_PANEL), bank->width),
-    };
-    layout.up.offset = (size_t)moe_round_up(sizeof(moe_cpu_expert) + order, MOE_CPU_LINE);
-    layout.down.offset = layout.up.offset + layout.up.panels * layout.up.panel_bytes;
-    layout.bytes = (size_t)moe_round_up(
-        layout.down.offset + layout.down.panels * layout.down.panel_bytes, 256);
+    moe_arena arena = {0};
+    moe_cpu_layout layout;
+    reserve(&arena, sizeof(moe_cpu_expert) + order);
+    layout.up = matrix_of(bank, moe_ceil_div(bank->width, features), bank->hidden, &arena);
+    layout.down = matrix_of(bank, moe_ceil_div(bank->hidden, MOE_CPU_PANEL), bank->width, &arena);
+    layout.bytes = arena.used;
     return layout;
 }

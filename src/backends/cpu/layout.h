@@ -1,11 +1,12 @@
 /* How an expert is packed, and how its inputs are laid out to meet it.
  *
  * A matrix is cut into panels of 64 outputs, one to a vector lane, so a product needs no sum
- * across lanes and a panel is one sequential read:
+ * across lanes. A matrix is two arrays, each read in order:
  *
- *     panel  = group... [biases]
- *     group  = [scales] [zero points] word...
- *     word   = 32 bits of codes for each of the 64 lanes
+ *     words     for each panel, 32 bits of codes for each of the 64 lanes, again and again
+ *     headers   for each panel, each group's scales and zero points, and then the biases
+ *
+ * Headers between the words would break the constant stride that hardware prefetchers follow.
  *
  * In a gated expert's first matrix, lanes 0 to 31 are gate rows and the rest are their up rows. */
 #ifndef MOE_BACKENDS_CPU_LAYOUT_H
@@ -73,8 +74,9 @@ typedef struct moe_cpu_matrix {
     int32_t span;
     int32_t block; /* columns of the operand that share a moe_cpu_block */
     int32_t scale_bytes, header_bytes;
-    size_t panel_bytes, offset; /* the first panel's, in the expert */
-    float unit;                 /* makes up for the power of two that decoding leaves out */
+    size_t words, headers;                  /* offsets in the expert */
+    size_t panel_bytes, panel_header_bytes; /* in each of the two */
+    float unit; /* makes up for the power of two that decoding leaves out */
 } moe_cpu_matrix;
 
 typedef struct moe_cpu_layout {
@@ -82,7 +84,7 @@ typedef struct moe_cpu_layout {
     size_t bytes;
 } moe_cpu_layout;
 
-/* An expert begins with this. Its panels follow. */
+/* An expert begins with this. Its matrices follow. */
 typedef struct moe_cpu_expert {
     float up_factors[2], down_factors[2]; /* multiply the totals of each half of a panel */
     int32_t input_order[];                /* with act-order */
@@ -141,17 +143,18 @@ static inline size_t moe_cpu_code_bytes(const moe_cpu_matrix *m, int64_t columns
     return (size_t)(columns * m->bits * (MOE_CPU_PANEL / 8));
 }
 
-/* Offsets in a panel: of the scales that apply to `column`, and of the word that it begins. */
-static inline size_t moe_cpu_header_offset(const moe_cpu_matrix *m, int32_t column) {
-    return (size_t)(column / m->group) * (m->header_bytes + moe_cpu_code_bytes(m, m->group));
+/* Offsets in the expert: of the word that `column` begins, its scales, and the panel's biases. */
+static inline size_t moe_cpu_word_offset(const moe_cpu_matrix *m, int64_t panel, int32_t column) {
+    return m->words + panel * m->panel_bytes + moe_cpu_code_bytes(m, column);
 }
 
-static inline size_t moe_cpu_word_offset(const moe_cpu_matrix *m, int32_t column) {
-    return (size_t)(column / m->group + 1) * m->header_bytes + moe_cpu_code_bytes(m, column);
+static inline size_t moe_cpu_header_offset(const moe_cpu_matrix *m, int64_t panel, int32_t column) {
+    return m->headers + panel * m->panel_header_bytes +
+           (size_t)(column / m->group) * m->header_bytes;
 }
 
-static inline size_t moe_cpu_bias_offset(const moe_cpu_matrix *m) {
-    return m->panel_bytes - MOE_CPU_PANEL * sizeof(float);
+static inline size_t moe_cpu_bias_offset(const moe_cpu_matrix *m, int64_t panel) {
+    return moe_cpu_header_offset(m, panel + 1, 0) - sizeof(float[MOE_CPU_PANEL]);
 }
 
 #endif

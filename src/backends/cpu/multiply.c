@@ -10,20 +10,20 @@ enum {
     MOST_DECODING_ROWS = 48,
 };
 
-static moe_cpu_tile tile_at(const moe_cpu_matrix *m, const uint8_t *panel,
+static moe_cpu_tile tile_at(const moe_cpu_matrix *m, const uint8_t *expert, int64_t panel,
                             const moe_cpu_operand *input, int32_t first, int32_t columns) {
     const int64_t value_bytes = 4 / m->engine->arithmetic;
-    const size_t start = moe_cpu_word_offset(m, first);
+    const uint8_t *words = expert + moe_cpu_word_offset(m, panel, first);
     return (moe_cpu_tile){
         .matrix = m,
         .columns = columns,
-        .words = panel + start,
-        .header = panel + moe_cpu_header_offset(m, first),
+        .words = words,
+        .header = expert + moe_cpu_header_offset(m, panel, first),
         .left_in_group = m->group - first % m->group,
         .input = {input->values + first * input->rows * value_bytes,
                   input->blocks + first / m->block * input->rows, input->rows},
-        .ahead = panel + start + STREAM_DISTANCE,
-        .ahead_bytes = (int32_t)(moe_cpu_word_offset(m, first + columns) - start),
+        .ahead = words + STREAM_DISTANCE,
+        .ahead_bytes = (int32_t)moe_cpu_code_bytes(m, columns),
     };
 }
 
@@ -50,8 +50,8 @@ static bool is_worth_expanding(const moe_cpu_matrix *m, int64_t rows) {
            rows > (costly ? 2 * tile_rows[m->codec] : MOST_DECODING_ROWS);
 }
 
-void moe_cpu_multiply(const moe_cpu_matrix *m, const uint8_t *panel, const moe_cpu_operand *input,
-                      float *totals) {
+void moe_cpu_multiply(const moe_cpu_matrix *m, const uint8_t *expert, int64_t panel,
+                      const moe_cpu_operand *input, float *totals) {
     alignas(MOE_CPU_LINE) uint8_t expanded[MOE_CPU_CHUNK_WORDS * MOE_CPU_WORD_BYTES];
     const moe_cpu_engine *engine = m->engine;
     const bool streams = input->rows <= engine->tile_rows[m->codec];
@@ -60,7 +60,7 @@ void moe_cpu_multiply(const moe_cpu_matrix *m, const uint8_t *panel, const moe_c
     memset(totals, 0, (size_t)input->rows * MOE_CPU_PANEL * sizeof *totals);
     for (int32_t first = 0; first < m->columns; first += chunk) {
         moe_cpu_tile tile =
-            tile_at(m, panel, input, first, (int32_t)moe_min(chunk, m->columns - first));
+            tile_at(m, expert, panel, input, first, (int32_t)moe_min(chunk, m->columns - first));
         tile.totals = totals;
         if (!streams)
             tile.ahead += tile.ahead_bytes;

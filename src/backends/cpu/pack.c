@@ -7,8 +7,8 @@ typedef struct half_panel {
     const moe_cpu_matrix *matrix;
     const moe_cpu_stages *stages;
     const moe_view *view;
-    uint8_t *panel;
-    int32_t first_lane, first_row, rows;
+    uint8_t *expert;
+    int32_t panel, first_lane, first_row, rows;
 } half_panel;
 
 /* The code that stands for 0. */
@@ -33,7 +33,7 @@ static void put_scale(moe_cpu_scales kind, uint8_t *header, int32_t lane, float 
 
 static void pack_header(const half_panel *h, int32_t column) {
     const moe_cpu_matrix *m = h->matrix;
-    uint8_t *header = h->panel + moe_cpu_header_offset(m, column);
+    uint8_t *header = h->expert + moe_cpu_header_offset(m, h->panel, column);
     for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++) {
         const bool real = i < h->rows && column < h->view->cols;
         const int32_t n = h->first_row + i, lane = h->first_lane + i;
@@ -45,8 +45,12 @@ static void pack_header(const half_panel *h, int32_t column) {
     }
 }
 
+static float *biases_of(const half_panel *h) {
+    return (float *)(h->expert + moe_cpu_bias_offset(h->matrix, h->panel)) + h->first_lane;
+}
+
 static void pack_biases(const half_panel *h) {
-    float *bias = (float *)(h->panel + moe_cpu_bias_offset(h->matrix)) + h->first_lane;
+    float *bias = biases_of(h);
     for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++)
         bias[i] = i < h->rows ? moe_view_bias(h->view, h->first_row + i) : 0.0f;
 }
@@ -66,7 +70,7 @@ static void read_codes(const half_panel *h, int32_t first, moe_cpu_codes codes) 
 }
 
 static void move_nans_to_biases(const half_panel *h, moe_cpu_codes codes) {
-    float *bias = (float *)(h->panel + moe_cpu_bias_offset(h->matrix)) + h->first_lane;
+    float *bias = biases_of(h);
     for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++) {
         uint32_t carries = 0; /* only 0x7f carries into the top bit */
         for (int32_t k = 0; k < MOE_CPU_BLOCK; k++)
@@ -112,7 +116,7 @@ static void pack_half(const half_panel *h) {
         if (m->codec == MOE_CODEC_E4M3)
             move_nans_to_biases(h, codes);
         for (int32_t k = 0; k < MOE_CPU_BLOCK; k += 32 / m->bits)
-            write_word(h, codes, k, h->panel + moe_cpu_word_offset(m, first + k));
+            write_word(h, codes, k, h->expert + moe_cpu_word_offset(m, h->panel, first + k));
     }
 }
 
@@ -122,9 +126,9 @@ static void pack_panel(const moe_cpu_matrix *m, const moe_view *const views[2], 
     for (int32_t half = 0; half < 2; half++) {
         const int32_t first_row =
             (views[0] == views[1] ? 2 * panel + half : panel) * MOE_CPU_HALF_PANEL;
-        pack_half(&(half_panel){
-            m, moe_cpu_best_stages(), views[half], expert + m->offset + panel * m->panel_bytes,
-            half * MOE_CPU_HALF_PANEL, first_row, views[half]->rows - first_row});
+        pack_half(&(half_panel){m, moe_cpu_best_stages(), views[half], expert, panel,
+                                half * MOE_CPU_HALF_PANEL, first_row,
+                                views[half]->rows - first_row});
     }
 }
 

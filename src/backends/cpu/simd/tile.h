@@ -44,14 +44,13 @@ INLINE bool is_scaled(moe_cpu_codec codec) {
     return codec > MOE_CODEC_F16;
 }
 
-/* Enough for a lone tile to ask for every line, with one more a step for the scales. Expanded
- * weights have many tiles to share the work. */
+/* Enough for a lone tile to ask for every line. Expanded weights have many tiles to share that. */
 INLINE int prefetches_per_word(shape s) {
     return s.codec == MOE_CODEC_EXPANDED ? 1 : (s.vectors * VECTOR_BYTES - 1) / MOE_CPU_LINE + 1;
 }
 
 INLINE int prefetches_per_step(shape s) {
-    return STEP_PARTS / parts_per_word(s.codec) * prefetches_per_word(s) + is_scaled(s.codec);
+    return STEP_PARTS / parts_per_word(s.codec) * prefetches_per_word(s);
 }
 
 /* Whether the tile is done with a cache line well before memory can bring the next. Prefetches then
@@ -176,7 +175,6 @@ INLINE void multiply_span(shape s, moe_cpu_tile *t, int columns, int lane, int64
     }
     int left = columns;
     do {
-        prefetch(&t->ahead, pace, is_scaled(s.codec));
         _Pragma("GCC unroll 2") for (int part = 0; part < STEP_PARTS; part += parts) {
             prefetch(&t->ahead, pace, prefetches_per_word(s));
             multiply_word(s, word, lane, values + part * sizeof(uint32_t), sums);
@@ -198,8 +196,7 @@ INLINE void advance(moe_cpu_codec codec, moe_cpu_tile *t, int columns) {
     if (t->left_in_group)
         return;
     t->left_in_group = m->group;
-    t->header += m->header_bytes + moe_cpu_code_bytes(m, m->group);
-    t->words += codec == MOE_CODEC_EXPANDED ? 0 : m->header_bytes;
+    t->header += m->header_bytes;
 }
 
 INLINE void multiply_tile(moe_cpu_codec codec, int rows, const moe_cpu_tile *tile) {
@@ -268,23 +265,19 @@ INLINE void expand_as(moe_cpu_codec codec, const moe_cpu_tile *tile, uint8_t *to
     if (!(CODECS >> codec & 1) || (int)codec == (int)PLAIN_CODEC)
         return;
     const int parts = parts_per_word(codec);
-    for (moe_cpu_tile t = *tile; t.columns > 0;) {
-        const int columns = (int)moe_min(t.columns, t.left_in_group);
-        for (int64_t w = 0; w < columns / DEPTH / parts; w++) {
-            const uint8_t *word = t.words + w * MOE_CPU_WORD_BYTES;
-            for (int lane = 0; lane < MOE_CPU_PANEL; lane += LANES) {
-                vbits weights[8];
-                UNROLL for (int part = 0; part < parts; part++) {
-                    weights[part] = decode(codec, word, lane, part);
-                }
-                UNROLL for (int part = 0; part < parts; part++) {
-                    store(to + (part * MOE_CPU_PANEL + lane) * sizeof(float),
-                          (vfloat)weights[part]);
-                }
+    const uint8_t *word = tile->words;
+    for (int words = tile->columns / DEPTH / parts; words > 0; words--) {
+        for (int lane = 0; lane < MOE_CPU_PANEL; lane += LANES) {
+            vbits weights[8];
+            UNROLL for (int part = 0; part < parts; part++) {
+                weights[part] = decode(codec, word, lane, part);
             }
-            to += (ptrdiff_t)parts * MOE_CPU_WORD_BYTES;
+            UNROLL for (int part = 0; part < parts; part++) {
+                store(to + (part * MOE_CPU_PANEL + lane) * sizeof(float), (vfloat)weights[part]);
+            }
         }
-        advance(codec, &t, columns);
+        word += MOE_CPU_WORD_BYTES;
+        to += (ptrdiff_t)parts * MOE_CPU_WORD_BYTES;
     }
 }
 
