@@ -4,6 +4,7 @@
 #   make run         build, then time and check one real model's layer on the best device
 #   make test        all tests; those that need a GPU are skipped without one
 #   make test-gpu    only those
+#   make test-python the Python package's quick tests; test-python-all adds the slow ones
 #   make lint        formatting, clang-tidy, ruff and mypy
 #   make install     under PREFIX, by default /usr/local
 #   make clean
@@ -29,7 +30,7 @@ ctest = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 narrowed = $(BUILD)/narrowed
 narrow = $(if $(CUDA_ARCHS),,$(if $(wildcard $(BUILD)/CMakeCache.txt),$(wildcard $(narrowed)),yes))
 
-.PHONY: all run test test-gpu lint install clean packages configure tests-built
+.PHONY: all run test test-gpu test-python test-python-all lint install clean packages configure tests-built
 .NOTPARALLEL:
 
 all: configure
@@ -48,6 +49,12 @@ test: tests-built
 
 test-gpu: tests-built
 	@$(ctest) --label-regex gpu
+
+test-python: all
+	@scripts/test-python $(BUILD) -m 'not slow'
+
+test-python-all: all
+	@scripts/test-python $(BUILD)
 
 lint: configure
 	@scripts/lint $(BUILD)

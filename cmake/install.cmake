@@ -21,3 +21,11 @@ if(MOEKIT_HAS_CUDA)
 endif()
 configure_file(cmake/moekit.pc.in moekit.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/moekit.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+# The wheel. It holds no links, so the library goes in under its plain name.
+if(SKBUILD)
+  set_property(TARGET shared PROPERTY VERSION)
+  set_property(TARGET shared PROPERTY SOVERSION)
+  install(TARGETS shared LIBRARY DESTINATION moekit COMPONENT python)
+  install(TARGETS command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+endif()

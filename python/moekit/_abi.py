@@ -1,0 +1,181 @@
+"""moekit.h, for ctypes. tests/python/test_abi.py holds these declarations against the header."""
+
+import ctypes
+import os
+import struct
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_float, c_size_t, c_uint8, c_uint32, c_void_p
+from ctypes import c_int32 as i32
+from ctypes import c_int64 as i64
+from pathlib import Path
+from typing import Any
+
+# Loaded first, so that the library shares torch's OpenMP threads.
+import torch
+
+DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3, torch.int32: 4, torch.int64: 5}
+FLOATS = {dtype: code for dtype, code in DTYPES.items() if dtype.is_floating_point}
+INTEGERS = {dtype: code for dtype, code in DTYPES.items() if not dtype.is_floating_point}
+FROM_HIDDEN, FROM_LOGITS, FROM_IDS = range(3)
+ROWS, _, GPTQ, GPTQ_V2, AWQ = range(5)
+UNQUANTIZED, DYNAMIC, STATIC = range(3)
+SHARED_EXPERT = -1
+
+
+def _each(kind: type, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Sized(ctypes.Structure):
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(size=ctypes.sizeof(self), **fields)
+
+
+class Encoding(ctypes.Structure):
+    _fields_ = (
+        *_each(i32, "format input_scaling group_size scale_dtype"),
+        *_each(c_bool, "zero_points act_order quantize"),
+        ("reserved", c_uint8 * 13),
+    )
+
+
+class Desc(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_each(i32, "hidden_size intermediate_size num_experts top_k dtype"),
+        *_each(i32, "scoring num_groups topk_groups group_scoring"),
+        *_each(c_float, "renormalize_epsilon renormalize_floor routed_scaling sparsemixer_noise"),
+        ("router_dtype", i32),
+        *_each(c_bool, "renormalize selection_bias router_bias expert_scales weight_on_input"),
+        *_each(c_bool, "external_router expert_bias shared_gate"),
+        ("activation", i32),
+        *_each(c_float, "activation_alpha activation_limit"),
+        ("shared_intermediate_size", i32),
+        *_each(Encoding, "weights shared_weights"),
+        *_each(i32, "latent_size tp_size tp_rank ep_size ep_rank activation_precision"),
+        ("backend", c_char * 31),
+        ("batch_invariant", c_bool),
+    )
+
+
+class Device(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_each(i32, "arch index multiprocessors shared_memory"),
+        ("name", c_char * 96),
+    )
+
+
+class Verdict(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char_p),
+        *_each(i64, "min_tokens max_tokens"),
+        ("packed_size", c_size_t),
+        ("activation_precision", i32),
+        *_each(c_bool, "monolithic built usable selected"),
+        ("reason", c_char * 256),
+    )
+
+
+class Matrix(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char_p),
+        *_each(c_void_p, "data scales zero_points group_index bias"),
+        *_each(i32, "layout dtype scale_dtype bias_dtype"),
+        *_each(c_float, "global_scale input_scale"),
+        ("stored_rows", i64),
+        *_each(i32, "first_row row_step"),
+    )
+
+
+class Router(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_each(c_void_p, "weight shared_gate bias selection_bias expert_scales"),
+    )
+
+
+# moe_call. Packing its bytes at once takes a tenth of the time that setting ctypes fields does.
+CALL = struct.Struct("Nq7P4iPNPP")
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "moe_last_error": (c_char_p,),
+    "moe_version": (c_char_p,),
+    "moe_desc_normalize": (i32, POINTER(Desc)),
+    "moe_desc_quantize": (i32, POINTER(Desc), c_char_p),
+    "moe_scoring_name": (c_char_p, i32),
+    "moe_activation_name": (c_char_p, i32),
+    "moe_format_name": (c_char_p, i32),
+    "moe_device_query": (i32, c_char_p, POINTER(Device)),
+    "moe_kernel_count": (i32,),
+    "moe_explain": (i32, POINTER(Desc), POINTER(Device), i32, POINTER(Verdict)),
+    "moe_packed_size": (i32, POINTER(Desc), POINTER(Device), POINTER(c_size_t)),
+    "moe_layer_create": (i32, POINTER(Desc), POINTER(Device), c_void_p, c_size_t, c_void_p),
+    "moe_layer_destroy": (None, c_void_p),
+    "moe_layer_holds": (c_bool, c_void_p, i32),
+    "moe_layer_set_expert": (i32, c_void_p, i32, *[POINTER(Matrix)] * 3, c_void_p),
+    "moe_layer_set_router": (i32, c_void_p, POINTER(Router), c_void_p),
+    "moe_layer_load_dummy": (i32, c_void_p, c_uint32, c_void_p),
+    "moe_layer_load": (i32, c_void_p, c_void_p, i32, c_void_p),
+    "moe_layer_kernel": (c_char_p, c_void_p, i32, i64),
+    "moe_checkpoint_open": (i32, c_char_p, c_void_p),
+    "moe_checkpoint_close": (None, c_void_p),
+    "moe_checkpoint_describe": (i32, c_void_p, POINTER(i32), POINTER(Desc)),
+    "moe_context_create": (i32, POINTER(Device), c_void_p),
+    "moe_workspace_size": (c_size_t, c_void_p, i64),
+    "moe_forward": (i32, c_void_p, c_char_p),
+    "moe_route": (i32, c_void_p, c_char_p),
+}
+
+
+def _load() -> ctypes.CDLL:
+    # An editable install has two folders: the sources', and the one that was built.
+    from . import __path__ as folders
+
+    bundled = [Path(folder, "libmoekit.so") for folder in folders]
+    path = os.environ.get("MOEKIT_LIBRARY") or next(filter(Path.exists, bundled), bundled[0])
+    try:
+        library = ctypes.CDLL(os.path.abspath(path))
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise ImportError(
+            f"cannot load moekit's library ({error}): install the package with pip, or set "
+            "MOEKIT_LIBRARY to a built libmoekit.so"
+        ) from None
+    return library
+
+
+lib = _load()
+
+_EXCEPTIONS = {1: ValueError, 2: NotImplementedError, 3: OSError, 4: MemoryError}
+
+
+def check(status: int) -> None:
+    if status:
+        raise _EXCEPTIONS.get(status, RuntimeError)(lib.moe_last_error().decode(errors="replace"))
+
+
+class Names:
+    """One of the library's enums, by the names that it prints."""
+
+    def __init__(self, field: str, names: list[str]) -> None:
+        self.field, self.names = field, names
+
+    def code(self, name: str) -> int:
+        if name not in self.names:
+            raise ValueError(f"{self.field} is {name!r}, not one of {', '.join(self.names)}")
+        return self.names.index(name)
+
+
+def _names(field: str) -> Names:
+    names: list[str] = []
+    while name := getattr(lib, f"moe_{field}_name")(len(names)):
+        names.append(name.decode())
+    return Names(field, names)
+
+
+SCORINGS, ACTIVATIONS, FORMATS = _names("scoring"), _names("activation"), _names("format")
+GROUP_SCORINGS = Names("group_scoring", ["max", "top2_sum"])

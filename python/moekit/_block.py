@@ -1,0 +1,222 @@
+"""The public face: a block as a torch module, and the calls that take one."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from typing_extensions import Self, Unpack
+
+from . import _abi, _ops
+from ._abi import check, lib
+from ._describe import (
+    Model,
+    Options,
+    Verdict,
+    assign,
+    describe,
+    device_facts,
+    float_code,
+    opened,
+    requested,
+    verdicts,
+)
+from ._layer import Layer, refuse_to_save
+from ._matrix import expect_shape, expert_of, unquantized
+
+
+class MoE(torch.nn.Module):
+    """One Mixture-of-Experts block, made by `from_checkpoint` or `from_tensors`.
+
+    Its weights are packed for one device and dtype, so it cannot be moved, cast, saved or trained.
+    """
+
+    _packed: Tensor
+
+    def __init__(self, _layer: Layer) -> None:
+        if not isinstance(_layer, Layer):
+            raise TypeError("make a block with MoE.from_checkpoint or MoE.from_tensors")
+        super().__init__()
+        self._layer = _layer
+        # For torch.compile, which is kept away from the layer.
+        self._top_k, self._dtype = _layer.top_k, _layer.dtype
+        # As a buffer it counts in memory footprints, and CUDA graphs take its address as fixed.
+        self.register_buffer("_packed", _layer.packed, persistent=False)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        model: Model,
+        layer: int | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        dummy: bool = False,
+        **options: Unpack[Options],
+    ) -> Self:
+        """The block of a decoder layer, by default the first with a learned router.
+
+        `model` is a folder, a config file, or a Hub name in the local cache. `device` defaults to
+        torch's default, and `dtype` to the config's. With `dummy`, the weights are random, and only
+        the config is needed.
+        """
+        with opened(model) as checkpoint:
+            desc, index = describe(checkpoint, layer, dtype)
+            place = torch.get_default_device() if device is None else device
+            made = Layer(requested(desc, options), place)
+            if dummy:
+                made.load_dummy(seed=index)
+            else:
+                with made.setting_up() as stream:
+                    check(lib.moe_layer_load(made.handle, checkpoint, index, stream))
+        return cls(made)
+
+    @classmethod
+    def from_tensors(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        *,
+        top_k: int,
+        router: Tensor | None = None,
+        scoring: str = "softmax",
+        renormalize: bool = False,
+        routed_scaling: float = 1.0,
+        selection_bias: Tensor | None = None,
+        num_groups: int = 1,
+        topk_groups: int = 1,
+        group_scoring: str = "max",
+        activation: str = "swiglu",
+        activation_alpha: float = 0.0,
+        activation_limit: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """Packs a copy of unquantized experts, by default on their device and in their dtype.
+
+        `gate_up` is [E, 2I, H] with the gate first, or [E, I, H] for "relu2". `down` is [E, H, I],
+        `router` [E, H] and `selection_bias` [E]. Without a router, calls bring logits or ids. The
+        other arguments are the fields of moe_desc, with enums named as `moekit explain` names them.
+        """
+        if down.ndim != 3 or not len(down):
+            raise ValueError(f"down has shape {list(down.shape)}, and must have [E, H, I]")
+        experts, width, features = down.shape
+        gated = activation != "relu2"
+        expect_shape("gate_up", gate_up, experts, features * (1 + gated), width)
+        desc = _abi.Desc(
+            dtype=float_code(dtype or down.dtype, "dtype" if dtype else "down"),
+            weights=unquantized("down", down[0]).encoding(),
+            scoring=_abi.SCORINGS.code(scoring),
+            group_scoring=_abi.GROUP_SCORINGS.code(group_scoring),
+            activation=_abi.ACTIVATIONS.code(activation),
+            activation_alpha=activation_alpha,
+            activation_limit=activation_limit,
+            renormalize=renormalize,
+            routed_scaling=routed_scaling,
+            selection_bias=selection_bias is not None,
+            external_router=router is None,
+        )
+        assign(desc, num_experts=experts, hidden_size=width, intermediate_size=features)
+        assign(desc, top_k=top_k, num_groups=num_groups, topk_groups=topk_groups)
+        if router is not None:
+            expect_shape("router", router, experts, width)
+            desc.router_dtype = float_code(router.dtype, "router")
+        if selection_bias is not None:
+            expect_shape("selection_bias", selection_bias, experts)
+            selection_bias = selection_bias.float()
+
+        made = Layer(requested(desc, options), down.device if device is None else device)
+        made.set_router(weight=router, selection_bias=selection_bias)
+        for e in filter(made.holds, range(experts)):
+            first = unquantized(f"gate_up[{e}]", gate_up[e])
+            made.set_expert(e, expert_of(first, unquantized(f"down[{e}]", down[e]), gated))
+        return cls(made)
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Tensor:
+        """The block's output for `hidden_states` [..., H], with its shared expert if it has one.
+
+        `router_logits` [..., E] take the place of the block's own router.
+        """
+        if _ops.is_watched(hidden_states, router_logits):
+            return _ops.forward(self._packed, hidden_states, router_logits, None, None)
+        return self._layer.forward(hidden_states, router_logits, None, None)
+
+    def route(
+        self, hidden_states: Tensor | None = None, router_logits: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """(topk_weights, topk_ids), both [..., k], from one of the two arguments.
+
+        The weights are final and float32. The ids are int32, best first.
+        """
+        source = router_logits if hidden_states is None else hidden_states
+        if source is None or (hidden_states is not None and router_logits is not None):
+            raise ValueError("route takes either hidden_states or router_logits")
+        if _ops.is_watched(source, None):
+            return _ops.route(self._packed, source, hidden_states is None, self._top_k)
+        return self._layer.route(source, hidden_states is None)
+
+    @property
+    def calls(self) -> int:
+        """How often Python has run the experts. Replays of a CUDA graph do not count."""
+        return self._layer.calls
+
+    def extra_repr(self) -> str:
+        return self._layer.summary()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        layer = self._layer
+        probe = fn(torch.empty(0, dtype=layer.dtype, device=layer.device))
+        if (probe.dtype, probe.device) != (layer.dtype, layer.device):
+            raise RuntimeError(
+                f"these experts are packed for {layer.dtype} on {layer.device}, and cannot become "
+                f"{probe.dtype} on {probe.device}: choose the dtype and device when loading them"
+            )
+        return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse_to_save()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # The weights never change, so copies of a model can share them.
+        return type(self)(self._layer)
+
+
+def fused_experts(
+    hidden_states: Tensor, block: MoE, topk_weights: Tensor, topk_ids: Tensor
+) -> Tensor:
+    """The block's output for routing that the caller chose.
+
+    `topk_weights` (final) and `topk_ids` (int32 or int64) are [..., k]. An id that the block does
+    not hold, such as -1, adds nothing. `block` stands where other libraries take the two weight
+    tensors, which `MoE.from_tensors` packs once.
+    """
+    if not isinstance(block, MoE):
+        raise TypeError(f"block is a {type(block).__name__}: make one with MoE.from_tensors")
+    if _ops.is_watched(hidden_states, topk_weights):
+        return _ops.forward(block._packed, hidden_states, None, topk_ids, topk_weights)
+    return block._layer.forward(hidden_states, None, topk_ids, topk_weights)
+
+
+def explain(
+    model: Model | MoE,
+    layer: int | None = None,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    **options: Unpack[Options],
+) -> list[Verdict]:
+    """Which kernels run a block, and why each of the others does not.
+
+    `model` is a block, or a checkpoint with the arguments of `MoE.from_checkpoint`; its config is
+    enough. `device` may also be an architecture, such as "sm90", which needs no GPU.
+    """
+    if isinstance(model, MoE):
+        if options or layer is not None or dtype is not None:
+            raise TypeError("a block already has its layer, dtype and options")
+        desc, usual = model._layer.desc, model._layer.device
+    else:
+        with opened(model) as checkpoint:
+            desc = requested(describe(checkpoint, layer, dtype)[0], options)
+        usual = torch.get_default_device()
+    return verdicts(desc, device_facts(usual if device is None else device))

@@ -1,0 +1,261 @@
+"""A moe_layer whose weights are in a torch tensor."""
+
+import contextlib
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from . import _abi
+from ._abi import CALL, FLOATS, FROM_HIDDEN, FROM_IDS, FROM_LOGITS, INTEGERS, check, lib
+from ._contexts import contexts_of
+from ._describe import device_facts, format_of, verdicts
+from ._matrix import Expert, Matrix, address, narrowed
+
+_ALIGNMENT = 256
+# With less workspace than a call could use, the library works through its tokens in chunks.
+_MOST_WORKSPACE = 1 << 30
+_MOST_KEPT_WORKSPACE = 1 << 24
+
+# The public forms of these two build Python objects, which takes longer than a launch. A torch
+# without CUDA lacks them.
+_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+_current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+
+_by_address: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
+
+
+def layer_of(packed: Tensor) -> "Layer":
+    """Ops name a layer by its weights, so compiled code holds no handle and suits any layer."""
+    layer = _by_address.get(packed.data_ptr())
+    if layer is None:
+        raise ValueError("this tensor is not the packed weights of a living moekit block")
+    return layer
+
+
+def resolve(device: torch.device | str) -> torch.device:
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise ValueError(f"the device is {device}, and moekit needs the CPU or a usable CUDA GPU")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+class Layer:
+    def __init__(self, desc: _abi.Desc, device: torch.device | str) -> None:
+        """`desc` is in normal form. The weights are still to be set."""
+        self.desc, self.device = desc, resolve(device)
+        self.gpu = self.device.index if self.device.type == "cuda" else -1
+        self.dtype = next(dtype for dtype, code in FLOATS.items() if code == desc.dtype)
+        self.width: int = desc.latent_size or desc.hidden_size
+        self.top_k: int = desc.top_k
+        self.calls = 0
+        self.workspace_sizes: dict[int, int] = {}
+        handle, size = ctypes.c_void_p(), ctypes.c_size_t()
+        with self.setting_up():
+            self.facts = device_facts(self.device)
+            check(lib.moe_packed_size(desc, self.facts, size))
+            self.packed = self._allocate(max(size.value, 1))
+            memory = self.packed.data_ptr()
+            check(lib.moe_layer_create(desc, self.facts, memory, size, ctypes.byref(handle)))
+            # Not at exit, when a daemon thread may still be in a call.
+            weakref.finalize(self, lib.moe_layer_destroy, handle).atexit = False  # type: ignore
+            self.contexts = contexts_of(self.facts)
+        self.handle = handle.value
+        self.most_workspace = max(_MOST_WORKSPACE, lib.moe_workspace_size(handle, 1))
+        _by_address[memory] = self
+
+    def _allocate(self, size: int) -> Tensor:
+        # The layer may be made in inference mode and used outside it.
+        with torch.inference_mode(False):
+            if self.gpu >= 0:
+                return torch.empty(size, dtype=torch.uint8, device=self.device)
+            room = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
+            return room[-room.data_ptr() % _ALIGNMENT :][:size].detach()
+
+    def __reduce__(self) -> NoReturn:
+        refuse_to_save()
+
+    def summary(self) -> str:
+        desc = self.desc
+        chosen = [verdict.name for verdict in verdicts(desc, self.facts) if verdict.selected]
+        return (
+            f"{desc.num_experts} experts of {desc.intermediate_size} x {self.width}, "
+            f"top {desc.top_k}, {format_of(desc.weights)}, {' and '.join(chosen)} on {self.device}"
+        )
+
+    def ids_kernel(self) -> str:
+        """The kernel that engines get. A monolithic one, asked for by name, is refused."""
+        name: bytes | None = lib.moe_layer_kernel(self.handle, FROM_IDS, 1)
+        if name is None:
+            raise NotImplementedError(lib.moe_last_error().decode())
+        return name.decode()
+
+    # ---- Weights ----
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[int | None]:
+        """Gives the stream for work that allocates or waits."""
+        if self.gpu < 0:
+            yield None
+            return
+        with torch.cuda.device(self.gpu):
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "moekit cannot pack weights while a CUDA graph is being captured"
+                )
+            yield _current_stream(self.gpu)
+
+    def holds(self, expert: int) -> bool:
+        return bool(lib.moe_layer_holds(self.handle, expert))
+
+    def set_expert(self, expert: int, matrices: Expert) -> None:
+        desc, shared = self.desc, expert == _abi.SHARED_EXPERT
+        features = desc.shared_intermediate_size if shared else desc.intermediate_size
+        shapes = (features, self.width), (features, self.width), (self.width, features)
+        encoding = desc.shared_weights if shared else desc.weights
+        alive: list[Tensor] = []
+        with self.setting_up() as stream:
+            records = [
+                matrix and _fitted(matrix, shape, encoding).record(self.device, alive)
+                for matrix, shape in zip(matrices, shapes, strict=True)
+            ]
+            check(lib.moe_layer_set_expert(self.handle, expert, *records, stream))
+
+    def set_router(self, **arrays: Tensor | None) -> None:
+        """The arrays have the types and shapes that moe_router gives."""
+        alive: list[Tensor] = []
+        with self.setting_up() as stream:
+            pointers = {name: address(array, self.device, alive) for name, array in arrays.items()}
+            check(lib.moe_layer_set_router(self.handle, _abi.Router(**pointers), stream))
+
+    def load_dummy(self, seed: int) -> None:
+        with self.setting_up() as stream:
+            check(lib.moe_layer_load_dummy(self.handle, seed, stream))
+
+    # ---- Calls. A microsecond matters here, so checks are inline and their messages are not. ----
+
+    def forward(
+        self, hidden: Tensor, logits: Tensor | None, ids: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
+        shape = hidden.shape
+        hidden = self._states(hidden, shape)
+        output = torch.empty_like(hidden)
+        if ids is not None and weights is not None and logits is None:
+            chosen = (shape[0], self.top_k) if len(shape) == 2 else (*shape[:-1], self.top_k)
+            ids = self._input("topk_ids", ids, chosen, INTEGERS)
+            weights = self._input("topk_weights", weights, chosen, FLOATS)
+            routing = (0, ids.data_ptr(), weights.data_ptr(), 0, 0)
+            kinds = (FROM_IDS, 0, INTEGERS[ids.dtype], FLOATS[weights.dtype])
+        elif ids is not None or weights is not None:
+            raise ValueError("topk_ids and topk_weights go together, and without router_logits")
+        elif logits is not None:
+            logits = self._logits(logits, shape)
+            routing = (logits.data_ptr(), 0, 0, 0, 0)
+            kinds = (FROM_LOGITS, FLOATS[logits.dtype], 0, 0)
+        else:
+            routing, kinds = (0, 0, 0, 0, 0), (FROM_HIDDEN, 0, 0, 0)
+        tokens = hidden.numel() // self.width
+        self._run(lib.moe_forward, tokens, (hidden.data_ptr(), output.data_ptr(), *routing, *kinds))
+        self.calls += 1
+        return output
+
+    def route(self, source: Tensor, from_logits: bool) -> tuple[Tensor, Tensor]:
+        source = (self._logits if from_logits else self._states)(source, source.shape)
+        ids = source.new_empty((*source.shape[:-1], self.top_k), dtype=torch.int32)
+        weights = torch.empty_like(ids, dtype=torch.float32)
+        inputs = (0, 0, source.data_ptr()) if from_logits else (source.data_ptr(), 0, 0)
+        kinds = (FROM_LOGITS, FLOATS[source.dtype]) if from_logits else (FROM_HIDDEN, 0)
+        fields = (*inputs, 0, 0, ids.data_ptr(), weights.data_ptr(), *kinds, 0, 0)
+        self._run(lib.moe_route, ids.numel() // self.top_k, fields)
+        return weights, ids
+
+    def _states(self, hidden: Tensor, shape: torch.Size) -> Tensor:
+        if hidden.dtype is not self.dtype:
+            raise TypeError(f"hidden_states is {hidden.dtype}, and the block takes {self.dtype}")
+        if hidden.device != self.device:
+            self._refuse_device("hidden_states", hidden)
+        if not shape or shape[-1] != self.width:
+            raise ValueError(f"hidden_states has shape {list(shape)}, and must end in {self.width}")
+        if hidden.is_contiguous() and not hidden.data_ptr() % 16:
+            return hidden
+        return hidden.clone(memory_format=torch.contiguous_format)
+
+    def _logits(self, logits: Tensor, states: torch.Size) -> Tensor:
+        return self._input("router_logits", logits, (*states[:-1], self.desc.num_experts), FLOATS)
+
+    def _input(
+        self, name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: dict[torch.dtype, int]
+    ) -> Tensor:
+        if tensor.dtype not in dtypes:
+            raise TypeError(f"{name} is {tensor.dtype}, not {' or '.join(map(str, dtypes))}")
+        if tensor.device != self.device:
+            self._refuse_device(name, tensor)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, and must have {list(shape)}")
+        return tensor.contiguous()
+
+    def _refuse_device(self, name: str, tensor: Tensor) -> NoReturn:
+        raise ValueError(f"{name} is on {tensor.device}, and the block is on {self.device}")
+
+    def _run(self, function: Callable[..., int], tokens: int, fields: tuple[int, ...]) -> None:
+        """`fields` are those of moe_call from `hidden` to `weights_dtype`."""
+        gpu = self.gpu
+        if gpu < 0:
+            stream, user = 0, threading.get_ident()
+        elif _current_device() == gpu:
+            stream = user = _current_stream(gpu)
+        else:
+            with torch.cuda.device(gpu):
+                return self._run(function, tokens, fields)
+        context = self.contexts.in_use.get(user) or self.contexts.adopt(user)
+        size = self.workspace_sizes.get(tokens) or self._workspace_size(tokens)
+        with context.lock:
+            # Layers share the workspace either way: a borrowed one goes back to torch's allocator
+            # in time for the next. Only the default stream keeps one, as it cannot be captured;
+            # a buffer could neither be made during a capture nor grow after one.
+            if stream or size > _MOST_KEPT_WORKSPACE:
+                workspace = self.packed.new_empty(size)
+            elif size <= context.workspace_size:
+                workspace = context.workspace
+            else:
+                workspace = context.workspace = self.packed.new_empty(size)
+                context.workspace_size = size
+            call = CALL.pack(
+                CALL.size, tokens, *fields, workspace.data_ptr(), size, context.handle, stream
+            )
+            if status := function(self.handle, call):
+                check(status)
+
+    def _workspace_size(self, tokens: int) -> int:
+        size: int = min(lib.moe_workspace_size(self.handle, tokens), self.most_workspace)
+        if tokens <= 256:
+            self.workspace_sizes[tokens] = size
+        return size
+
+
+def refuse_to_save() -> NoReturn:
+    raise RuntimeError(
+        "moekit's packed experts cannot be saved or replaced, because their bytes are not a "
+        "storage format: use the checkpoint or tensors that they were made from"
+    )
+
+
+def _fitted(matrix: Matrix, shape: tuple[int, int], encoding: _abi.Encoding) -> Matrix:
+    if matrix.shape != shape:
+        raise ValueError(f"{matrix.name} is {list(matrix.shape)}, and must be {list(shape)}")
+    if encoding.quantize and matrix.scales is None:
+        return matrix
+    if bytes(matrix.encoding()) != bytes(encoding):
+        raise NotImplementedError(
+            f"{matrix.name} is not stored as the layer's other matrices are "
+            f"({format_of(encoding)}), and they must share one format"
+        )
+    return narrowed(matrix)
