@@ -1,0 +1,29 @@
+"""The line that tells an engine's user what is running."""
+
+import collections
+import logging
+from collections.abc import Iterable
+
+from ._describe import format_of
+from ._layer import Layer
+
+logger = logging.getLogger("moekit")
+
+
+def say(message: str) -> None:
+    # Engines set up only their own loggers, and these lines must not be lost by default.
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+    logger.info("moekit: %s", message)
+
+
+def kernel_and_format(layer: Layer) -> str:
+    return f"{layer.ids_kernel()} on {layer.device} with {format_of(layer.desc.weights)}"
+
+
+def announce(layers: Iterable[Layer], remark: str = "") -> None:
+    counts = collections.Counter(map(kernel_and_format, layers))
+    kinds = [f"{n} MoE layer{'s run' if n > 1 else ' runs'} {kind}" for kind, n in counts.items()]
+    say("; ".join(filter(None, [*kinds, remark])))

@@ -1,0 +1,33 @@
+"""moekit's experts in transformers.
+
+import moekit.transformers
+model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="moekit")
+"""
+
+from transformers import PreTrainedModel
+
+from .._report import announce
+from . import _hooks, _hosts, _loading
+from ._loading import MoekitConfig
+
+__all__ = ["MoekitConfig", "pack"]
+
+
+def pack(model: PreTrainedModel, config: MoekitConfig | None = None) -> None:
+    """Switches a model that is in memory to moekit, and packs its experts where they are.
+
+    Each layer's old weights are released before the next is packed. Without this call, a model that
+    is set to "moekit" and is not yet packed does the same during its first forward pass, which must
+    then be neither compiled nor captured.
+    """
+    if not _hosts.hosts_of(model):
+        model.set_experts_implementation(_hosts.NAME)
+    hosts = [h for h in _loading.required_hosts(model).values() if not hasattr(h, _hosts.NAME)]
+    if config is not None and not hosts:
+        raise RuntimeError("the experts are already packed, so the config cannot be applied")
+    options = _loading.options_of(config or MoekitConfig())
+    if hosts:
+        announce([_hosts.pack_in_place(host, options) for host in hosts])
+
+
+_hooks.install()

@@ -1,0 +1,236 @@
+"""from_pretrained with moekit: each layer is packed as it arrives, so no second copy builds up."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .. import _abi
+from .._describe import Options, describe, opened, requested
+from .._layer import Layer
+from .._report import announce
+from .._stored import Scheme
+from . import _hosts
+from ._checkpoint import StoredExperts, sort_tensors
+from ._dense import Expanded
+
+
+class MoekitConfig(QuantizationConfigMixin):
+    """Options for `from_pretrained(..., quantization_config=...)`, as in `moekit.Options`.
+
+    Passing one selects moekit's experts.
+    """
+
+    def __init__(
+        self,
+        *,
+        quantization: str | None = None,
+        backend: str = "auto",
+        activation_precision: int | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        self.quant_method: Any = _hosts.NAME
+        self.quantization = quantization
+        self.backend = backend
+        self.activation_precision = activation_precision
+        self.batch_invariant = batch_invariant
+
+
+class DummyConfig(MoekitConfig):
+    """With an empty state dict, gives random weights in the format of `model`'s config."""
+
+    def __init__(self, model: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._model = model
+
+
+def options_of(config: MoekitConfig) -> dict[str, Any]:
+    return {key: value for key, value in vars(config).items() if key in Options.__annotations__}
+
+
+class _Divert(ConversionOps):
+    def __init__(self, receive: Callable[[str, Tensor], None]) -> None:
+        self.receive = receive
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        for name, value in input_dict.items():
+            self.receive(name, value[0] if isinstance(value, list) else value)
+        return {}
+
+
+class Loader(HfQuantizer):
+    """To transformers every checkpoint looks unquantized, and its experts are "quantized" here."""
+
+    quantization_config: Any
+
+    def __init__(self, config: MoekitConfig, stored: dict[str, Any] | None) -> None:
+        super().__init__(config, pre_quantized=False)
+        self.options, self.scheme = options_of(config), Scheme.of(stored)
+        self.bytes_per_weight = _bytes_per_weight(config.quantization, stored)
+        self.hosts: dict[str, Any] = {}
+        self.arrived: dict[str, dict[str, Tensor]] = {}
+        self.layers: dict[str, Layer] = {}
+        self.failure: Exception | None = None
+        self.expanded = 0
+
+    is_trainable = False
+    is_compileable = True
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return False
+
+    def update_device_map(self, device_map: Any) -> Any:
+        # Packed experts cannot move later.
+        if device_map is None and torch.cuda.is_available():
+            return {"": torch.device("cuda", torch.cuda.current_device())}
+        return device_map
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        self.hosts = required_hosts(model)
+        # What can be refused without the weights is refused before they are read.
+        for host in self.hosts.values():
+            requested(_hosts.describe(host, host.down_proj.shape), self.options)
+        return model
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name.rpartition(".")[0] in self.hosts
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        packed = self.param_needs_quantization(model, param_name) and self.bytes_per_weight
+        return packed or param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Divert(self._receive)
+
+    def _receive(self, full_name: str, tensor: Tensor) -> None:
+        name, _, parameter = full_name.rpartition(".")
+        host, tensors = self.hosts[name], self.arrived.setdefault(name, {})
+        tensors[parameter] = tensor
+        if len(tensors) < len(list(host.parameters())):
+            return
+        del self.arrived[name]
+        try:
+            if self.failure is None:
+                self.layers[name] = _hosts.pack_tensors(host, tensors, self.options)
+        except (ValueError, TypeError, RuntimeError, MemoryError) as error:
+            # transformers would bury it in a table of conversions.
+            self.failure = error
+
+    def load(
+        self, usual: Callable[..., Any], model: Any, state: Any, files: Any, config: Any
+    ) -> Any:
+        """Stands in for _load_pretrained_model, which `usual` is."""
+        self.hosts = _hosts.hosts_of(model)
+        devices = {name: _device_of(config.device_map, name) for name in self.hosts}
+        dummy = isinstance(self.quantization_config, DummyConfig)
+        with contextlib.ExitStack() as stack:
+            if state is None and files and files[0].endswith(".safetensors"):
+                opens = [stack.enter_context(safe_open(file, "pt")) for file in files]
+                slices = {key: file.get_slice(key) for file in opens for key in file.keys()}
+                expanded, stored = sort_tensors(slices, self.scheme, _renamer(model, config))
+                self.expanded = sum(isinstance(part, Expanded) for part in expanded.values())
+                state = expanded if stored or self.expanded else None
+            elif self.scheme.method and not dummy:
+                raise NotImplementedError("moekit reads quantized weights only from safetensors")
+            else:
+                stored = {}
+            result = usual(model, state, files, config)
+            if self.failure is not None:
+                raise self.failure
+            for seed, (name, host) in enumerate(self.hosts.items()):
+                if dummy:
+                    self.layers[name] = self._pack_dummy(host, devices[name], seed)
+                elif name in stored:
+                    self.layers[name] = self._pack_stored(host, devices[name], stored[name])
+                elif name not in self.layers:
+                    raise ValueError(f"the checkpoint lacks weights of {name}")
+        for name, host in self.hosts.items():
+            _hosts.release(host, devices[name])
+            result[0].missing_keys -= {key for key, _ in host.named_parameters(name)}
+        if dummy:
+            model._keys_to_ignore_on_load_missing = {".*"}
+        return result
+
+    def _whole_layer(self, host: Any, device: torch.device, encoding: Any) -> Layer:
+        """One that takes unsharded matrices, and cuts them between scale groups itself."""
+        desc = _hosts.describe(host, host.down_proj.shape, encoding)
+        options = {**self.options, "tensor_parallel": _hosts.shard_of(host).tensor_parallel}
+        return _hosts.make_layer(host, desc, device, options)
+
+    def _pack_stored(self, host: Any, device: torch.device, stored: StoredExperts) -> Layer:
+        first = _hosts.shard_of(host).first_expert
+        layer = self._whole_layer(host, device, stored.expert(host, first)[2].encoding())
+        return _hosts.fill(layer, lambda e: stored.expert(host, first + e))
+
+    def _pack_dummy(self, host: Any, device: torch.device, seed: int) -> Layer:
+        encoding: _abi.Encoding | None = None
+        if self.scheme.method:
+            with opened(self.quantization_config._model) as checkpoint:
+                encoding = describe(checkpoint, None, None)[0].weights
+        layer = self._whole_layer(host, device, encoding)
+        layer.load_dummy(seed)
+        return layer
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        # Only now, because a block refuses the state_dict that loading asks for.
+        for name, layer in self.layers.items():
+            _hosts.attach(self.hosts[name], layer)
+        remark = f"{self.expanded} quantized dense layers were expanded to {model.dtype}"
+        announce(self.layers.values(), remark if self.expanded else "")
+        self.hosts, self.layers = {}, {}
+        # A config is also the recipe for new models, which have yet to be packed.
+        del model.config.quantization_config
+        return model
+
+
+def required_hosts(model: Any) -> dict[str, Any]:
+    hosts = _hosts.hosts_of(model)
+    if not hosts:
+        raise ValueError(f"{type(model).__name__} has no MoE layer that is set to use moekit")
+    spread = getattr(model.config, "distributed_config", None)
+    llama4 = any(hasattr(host, "weight_on_input") for host in hosts.values())
+    if spread is not None and ((spread.fsdp_size or 1) > 1 or llama4):
+        raise NotImplementedError(
+            "moekit's experts work neither with FSDP nor in a sharded Llama 4"
+        )
+    return hosts
+
+
+def _bytes_per_weight(quantization: str | None, stored: dict[str, Any] | None) -> float:
+    """For device_map="auto", with room for scales; 0 for unquantized weights."""
+    if not quantization and not stored:
+        return 0
+    stored = stored or {}
+    groups = (stored.get("config_groups") or {}).values()
+    bits = [stored.get("bits"), *((group.get("weights") or {}).get("num_bits") for group in groups)]
+    names = (quantization, *map(stored.get, ("quant_method", "quant_algo", "expert_dtype")))
+    return 0.6 if 4 in bits or any(str(name).endswith("4") for name in names) else 1.05
+
+
+def _device_of(device_map: Any, name: str) -> torch.device:
+    place = get_device(device_map or {"": "cpu"}, f"{name}.down_proj")
+    places = {str(other) for other in (device_map or {}).values()}
+    if place == "disk" or (str(place) == "cpu" and places - {"cpu", "disk"}):
+        raise NotImplementedError(
+            f"device_map offloads {name} to the {place}, and moekit's experts cannot be offloaded"
+        )
+    return torch.device(place)
+
+
+def _renamer(model: Any, config: Any) -> Callable[[str], str]:
+    """From a checkpoint's names to the model's."""
+    renamings = [rule for rule in config.weight_mapping or () if isinstance(rule, WeightRenaming)]
+    names = model.state_dict()
+
+    def place(key: str) -> str:
+        name: str = rename_source_key(key, renamings, [], model.base_model_prefix, names)[0]
+        return name if name in names else ""
+
+    return place

@@ -1,0 +1,93 @@
+"""Tiny random models."""
+
+import torch
+import transformers
+
+import moekit
+
+SMALL = {
+    "vocab_size": 128,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.08,
+}
+LOCAL = {"num_local_experts": 8, "intermediate_size": 64, "num_experts_per_tok": 2}
+NARROW = {"moe_intermediate_size": 64, "intermediate_size": 128, "num_experts_per_tok": 3}
+QWEN = dict(NARROW, num_experts=8, norm_topk_prob=True)
+GROUPED = dict(NARROW, n_routed_experts=8, n_group=4, topk_group=2)
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 1}
+FAMILIES = {
+    "mixtral": LOCAL,
+    "qwen2_moe": dict(QWEN, shared_expert_intermediate_size=128),
+    "qwen3_moe": QWEN,
+    "olmoe": {"num_experts": 8, "intermediate_size": 64, "num_experts_per_tok": 3},
+    "deepseek_v2": dict(GROUPED, **LATENT),
+    "deepseek_v3": dict(GROUPED, **LATENT),
+    "glm4_moe": dict(GROUPED, first_k_dense_replace=1),
+    "minimax_m2": LOCAL,
+    "gpt_oss": dict(LOCAL, swiglu_limit=1.0),
+    "granitemoe": LOCAL,
+    "phimoe": LOCAL,
+    "nemotron_h": dict(
+        GROUPED, layers_block_type=["attention", "moe"], moe_shared_expert_intermediate_size=64
+    ),
+    "ernie4_5_moe": {
+        "moe_num_experts": 8,
+        "moe_k": 3,
+        "moe_layer_start_index": 0,
+        "moe_intermediate_size": 128,
+    },
+    "llama4_text": dict(LOCAL, num_experts_per_tok=1, intermediate_size_mlp=64),
+}
+TOKENS = torch.randint(3, 128, (2, 12), generator=torch.Generator().manual_seed(1))
+
+
+def config_of(family, **changes):
+    return transformers.AutoConfig.for_model(family, **{**SMALL, **FAMILIES[family], **changes})
+
+
+def build(family, dtype=torch.bfloat16, implementation="eager", **changes):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config_of(family, **changes), dtype=dtype, experts_implementation=implementation
+    )
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("proj_bias"):
+                parameter.normal_(std=0.3)
+    return model.eval()
+
+
+def load(folder, implementation="moekit", **arguments):
+    arguments.setdefault("device_map", "cpu")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation=implementation, output_loading_info=True, **arguments
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def blocks_of(model):
+    return [module for module in model.modules() if isinstance(module, moekit.MoE)]
+
+
+def calls(model):
+    return [block.calls for block in blocks_of(model)]
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device), use_cache=False).logits.float().cpu().flatten(0, 1)
+
+
+def distance(given, expected, share=1.0):
+    """The relative error that this share of the tokens is within.
+
+    In 16 bits, rounding sends an odd token to another expert, so tests ask for most and not all.
+    """
+    return float(((given - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(share))

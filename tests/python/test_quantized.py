@@ -1,0 +1,169 @@
+"""Quantized checkpoints in transformers."""
+
+import json
+
+import pytest
+import torch
+from exporters import LAYOUTS, export, export_gpt_oss, fp8, rewrite
+from models import blocks_of, build, calls, distance, load, logits
+from safetensors.torch import load_file
+
+import moekit
+from moekit.transformers import MoekitConfig
+
+EXPERT = "model.layers.0.mlp.experts.3"
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen")
+    build("qwen3_moe", hidden_size=256, moe_intermediate_size=128).save_pretrained(folder)
+    return folder
+
+
+def check(folder, expected, device, format_name, **arguments):
+    if device == "cpu":
+        exact = MoekitConfig(activation_precision=16)
+        model = load(folder, dtype=torch.float32, quantization_config=exact, **arguments)
+        assert distance(logits(model), expected) < 1e-3
+    model = load(folder, device_map=device, dtype=torch.bfloat16, **arguments)
+    # On a GPU, FP8 checkpoints round their activations too.
+    limit = 0.15 if device == "cuda" and format_name.startswith("fp8") else 0.05
+    assert distance(logits(model), expected, share=0.5) < limit
+    assert set(calls(model)) == {1}
+    assert all(f", {format_name}," in repr(block) for block in blocks_of(model))
+    assert not any(p.numel() for name, p in model.named_parameters() if ".experts." in name)
+    return model
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout(qwen, layout, device, tmp_path):
+    folder, twin = export(qwen, tmp_path, layout)
+    expected = logits(load(twin, "eager", dtype=torch.float32))
+    model = check(folder, expected, device, LAYOUTS[layout][0])
+
+    ours = blocks_of(model)[1]
+    stored = load_file(folder / "model.safetensors")
+    size = sum(tensor.nbytes for name, tensor in stored.items() if "layers.1.mlp.experts." in name)
+    assert next(ours.buffers()).nbytes < 1.3 * size
+
+    # The library's own reader makes the same layer of these files.
+    theirs = moekit.MoE.from_checkpoint(folder, 1, device=device, dtype=torch.bfloat16)
+    x = torch.randn(20, 256, device=device, dtype=torch.bfloat16)
+    routing = theirs.route(x)
+    assert torch.equal(*(moekit.fused_experts(x, block, *routing) for block in (ours, theirs)))
+
+
+# The layouts that transformers can load for a MoE model without more packages. It rounds the
+# activations of channelwise FP8, and gives integer weights their scales' type.
+@pytest.mark.parametrize(
+    ("layout", "dtype", "limit"),
+    [
+        ("fp8_block", torch.bfloat16, 0.04),
+        ("ct_fp8_channel", torch.bfloat16, 0.1),
+        ("ct_w4a16_channel", torch.float16, 0.01),
+        ("ct_mxfp4", torch.bfloat16, 0.04),
+    ],
+)
+def test_the_stock_path_reads_the_files_alike(qwen, layout, dtype, limit, tmp_path):
+    if layout.startswith("ct"):
+        pytest.importorskip("compressed_tensors")
+    elif torch.cuda.is_available():
+        pytest.skip("with a GPU, the stock path downloads kernels")
+    folder, _ = export(qwen, tmp_path, layout)
+    stock = load(folder, "eager", dtype=dtype)
+    assert distance(logits(load(folder, dtype=dtype)), logits(stock), share=0.5) < limit
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("mixtral", "awq"),
+        ("deepseek_v3", "fp8_block"),
+        ("qwen2_moe", "gptq"),
+        ("nemotron_h", "ct_nvfp4"),
+    ],
+)
+def test_other_names_and_shared_experts(family, layout, tmp_path):
+    build(family).save_pretrained(tmp_path / "source")
+    folder, twin = export(tmp_path / "source", tmp_path, layout)
+    check(folder, logits(load(twin, "eager", dtype=torch.float32)), "cpu", LAYOUTS[layout][0])
+
+
+def test_gpt_oss_mxfp4(device, tmp_path):
+    from transformers import Mxfp4Config
+
+    build("gpt_oss").save_pretrained(tmp_path / "source")
+    folder = export_gpt_oss(tmp_path / "source", tmp_path)
+    stock = load(folder, "eager", quantization_config=Mxfp4Config(dequantize=True))
+    check(folder, logits(stock.float()), device, "mxfp4")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_fp8(qwen, transposed, tmp_path):
+    load(qwen, "eager").save_pretrained(tmp_path / "source", save_original_format=False)
+    twin = load_file(tmp_path / "source" / "model.safetensors")
+    tensors = dict(twin)
+    for name in [name for name in twin if ".experts." in name]:
+        parts, values = zip(*(fp8(w.float(), 128, 128) for w in twin[name]), strict=True)
+        twin[name] = torch.stack(values)
+        for ending, suffix in (("weight", ""), ("weight_scale", "_scale_inv")):
+            stack = torch.stack([part[ending] for part in parts])
+            tensors[name + suffix] = stack.mT if transposed else stack
+    folder = rewrite(tmp_path / "source", tmp_path / "fp8", tensors, LAYOUTS["fp8_block"][2])
+    twin = rewrite(tmp_path / "source", tmp_path / "twin", twin)
+    check(folder, logits(load(twin, "eager", dtype=torch.float32)), "cpu", "fp8_block")
+
+
+def test_layers_of_different_formats(qwen, tmp_path, caplog):
+    folder, twin = export(qwen, tmp_path, "gptq", only=r".*layers\.1\..*_proj\.weight")
+    model = load(folder)
+    assert distance(logits(model), logits(load(twin, "eager")), share=0.5) < 0.05
+    assert (
+        "moekit: 1 MoE layer runs cpu.modular on cpu with bf16; 1 MoE layer runs cpu.modular on "
+        "cpu with int4 in groups of 32; 4 quantized dense layers were expanded to torch.bfloat16"
+    ) in caplog.messages
+
+
+def without(prefix):
+    return lambda tensors: [tensors.pop(name) for name in list(tensors) if name.startswith(prefix)]
+
+
+def changed(name, change):
+    return lambda tensors: tensors.update({name: change(tensors.get(name))})
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (without(f"{EXPERT}.up_proj.scales"), "experts.3.up_proj has no scales"),
+        (without(f"{EXPERT}.down_proj"), "no quantized down_proj of expert 3"),
+        (changed(f"{EXPERT}.up_proj.qweight", lambda t: t[:, :8]), "up_proj.qweight has shape"),
+        (changed(f"{EXPERT}.up_proj.qweight", torch.Tensor.byte), "qweight is torch.uint8"),
+        (changed(f"{EXPERT}.up_proj.scales", lambda t: t / 0), "of .*up_proj is not finite"),
+        (changed(f"{EXPERT}.up_proj.qzeros", lambda t: t + 1), "must share one format"),
+        (changed(f"{EXPERT}.up_proj.bias", lambda t: t + 1), "up_proj has a bias"),
+        (changed(f"{EXPERT}.up_proj.smooth", lambda _: torch.ones(2)), "apply .*up_proj.smooth"),
+    ],
+)
+def test_damaged_experts_are_refused(qwen, damage, message, tmp_path):
+    folder, _ = export(qwen, tmp_path, "gptq", only=r".*layers\.0\.mlp\..*_proj\.weight")
+    tensors = load_file(folder / "model.safetensors")
+    damage(tensors)
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
+        load(rewrite(folder, tmp_path / "damaged", tensors))
+
+
+def test_unknown_methods_and_second_quantizations_are_refused(qwen, tmp_path):
+    folder, _ = export(qwen, tmp_path, "awq")
+    with pytest.raises(NotImplementedError, match="already int4"):
+        load(folder, quantization_config=MoekitConfig(quantization="fp8"))
+    config = json.loads((folder / "config.json").read_text())
+    for change, message in [
+        ({"version": "gemv"}, "as gemv"),
+        ({"quant_method": "hqq"}, "is 'hqq'"),
+    ]:
+        config["quantization_config"].update(change)
+        (folder / "config.json").write_text(json.dumps(config))
+        with pytest.raises(NotImplementedError, match=message):
+            load(folder)

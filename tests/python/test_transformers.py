@@ -1,0 +1,245 @@
+"""16-bit models in transformers."""
+
+import importlib
+import inspect
+import json
+import logging
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from blocks import error
+from models import FAMILIES, SMALL, TOKENS, blocks_of, build, calls, distance, load, logits
+from safetensors.torch import load_file, save_file
+
+import moekit.transformers
+from moekit.transformers import MoekitConfig, pack
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen")
+    build("qwen3_moe").save_pretrained(folder)
+    return folder
+
+
+def expert_weights(model):
+    return [p for name, p in model.named_parameters() if ".experts." in name]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_the_stock_paths(family, device, tmp_path):
+    build(family).save_pretrained(tmp_path)
+    stock = load(tmp_path, "eager", dtype=torch.float32)
+    expected = logits(stock)
+    if device == "cpu":
+        assert distance(logits(load(tmp_path, dtype=torch.float32)), expected) < 1e-4
+    model = load(tmp_path, device_map=device)
+    assert distance(logits(model), expected, share=0.5) < 0.03
+    assert calls(model) == [1] * sum(name.endswith(".experts") for name, _ in stock.named_modules())
+    assert calls(model) and not sum(p.numel() for p in expert_weights(model))
+    # The comparison would notice if the experts were left out.
+    for weights in expert_weights(stock):
+        weights.data.zero_()
+    assert distance(logits(stock), expected, share=0.5) > 0.06
+
+
+class AnyConfig:
+    """Answers whatever an experts module asks."""
+
+    _experts_implementation = "eager"
+
+    def __getattr__(self, name):
+        for pattern, value in [
+            ("per_tok|top_k|moe_k|topk", 2),
+            ("intermediate|ffn_hidden", 32),
+            ("hidden_size", 64),
+            ("latent", None),
+            ("_eps", 1e-6),
+            ("limits|limit_list", [None]),
+            ("experts", 4),
+            ("mlp_hidden_act", "relu2"),
+            ("hidden_activation", "gelu_pytorch_tanh"),
+            ("act", "silu"),
+            ("alpha|gate_softcap", 1.7),
+            ("limit|softcap", 0.8),
+        ]:
+            if re.search(pattern, name):
+                return value
+        raise AttributeError(name)
+
+
+def experts_classes():
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        for name in re.findall(
+            r"^@use_experts_impl.*\nclass (\w+)", path.read_text(), re.MULTILINE
+        ):
+            yield pytest.param(f"transformers.models.{path.parent.name}.{path.stem}", name, id=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("module", "name"), list(experts_classes()))
+def test_every_family_on_the_interface(module, name):
+    config = AnyConfig()
+    kind = getattr(importlib.import_module(module), name)
+    experts = kind(config, 0) if "layer_idx" in inspect.signature(kind).parameters else kind(config)
+    for parameter in experts.parameters():
+        parameter.data = (torch.randn_like(parameter) / 6).bfloat16().float()
+    inputs = torch.randn(9, 64), torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
+    with torch.no_grad():
+        expected = experts(*inputs)
+        config._experts_implementation = "moekit"
+        if getattr(experts, "has_post_expert_norm", False):
+            with pytest.raises(NotImplementedError, match=name):
+                experts(*inputs)
+            return
+        assert error(experts(*inputs), expected) < 1e-5
+    assert experts.moekit.calls == 1
+
+
+def test_generating(qwen, device, caplog):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    with caplog.at_level(logging.INFO, "moekit"):
+        model = load(qwen, dtype=dtype, device_map=device)
+    (line,) = (record.message for record in caplog.records if record.name == "moekit")
+    assert re.fullmatch(rf"moekit: 2 MoE layers run \w+\.modular on {device}(:0)? with bf16", line)
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    tokens = model.generate(TOKENS.to(device), **options)
+    assert calls(model) == [6, 6]
+    if device == "cpu":
+        assert torch.equal(tokens, load(qwen, "eager", dtype=dtype).generate(TOKENS, **options))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_a_model_from_a_config_packs_at_its_first_call(family, device):
+    model = build(family, implementation="moekit").to(device)
+    assert not blocks_of(model)
+    assert distance(logits(model), logits(build(family)), share=0.5) < 0.03
+    assert calls(model) == [1, 1]
+
+
+@pytest.mark.gpu
+def test_loading_and_then_moving(qwen):
+    model = load(qwen, device_map=None).to("cuda")
+    assert distance(logits(model), logits(load(qwen, "eager")), share=0.5) < 0.03
+    assert calls(model) == [1, 1]
+
+
+def test_switching_and_compiling(device):
+    model = build("qwen3_moe").to(device)
+    expected = logits(model)
+    model.set_experts_implementation("moekit")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with pytest.raises(Exception, match=r"call moekit.transformers.pack\(model\)"):
+        logits(compiled)
+    pack(model)
+    assert distance(logits(compiled), expected, share=0.5) < 0.03
+    with pytest.raises(RuntimeError, match="packed for moekit"):
+        model.set_experts_implementation("eager")
+    logits(model)
+    assert calls(model) == [2, 2]
+
+
+def test_another_k_and_dtype(qwen):
+    stock, ours = (load(qwen, name).model.layers[0].mlp.experts for name in ("eager", "moekit"))
+    for k in (1, 7):
+        inputs = torch.randn(9, 128), torch.rand(9, 8).topk(k).indices, torch.rand(9, k)
+        output = ours(*inputs)
+        assert output.dtype == torch.float32
+        assert error(output, stock.float()(*inputs).detach()) < 0.01
+
+
+def test_the_key_in_config_json(tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(dict(config, experts_implementation="moekit")))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    logits(model)
+    assert calls(model) == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "fp8"])
+def test_quantizing_while_loading(qwen, device, name):
+    model = load(qwen, None, quantization_config=MoekitConfig(quantization=name), device_map=device)
+    stock = load(qwen, "eager", device_map=device)
+    assert distance(logits(model), logits(stock), share=0.5) < 0.08
+    assert calls(model) == [1, 1] and all(name in repr(block) for block in blocks_of(model))
+    pack(stock, MoekitConfig(quantization=name))
+    assert torch.equal(logits(stock), logits(model))
+
+
+def test_each_layer_is_packed_before_the_next_is_read(qwen, monkeypatch):
+    waiting, usual = [], moekit.transformers._loading.Loader._receive
+
+    def receive(self, name, tensor):
+        usual(self, name, tensor)
+        waiting.append(sum(map(len, self.arrived.values())))
+
+    monkeypatch.setattr(moekit.transformers._loading.Loader, "_receive", receive)
+    load(qwen)
+    assert waiting == [1, 0, 1, 0]
+
+
+def test_saving_is_right_before_packing_and_refused_after(qwen, tmp_path):
+    model = build("qwen3_moe", implementation="moekit")
+    model.save_pretrained(tmp_path / "before")
+    saved, stock = (load_file(f / "model.safetensors") for f in (tmp_path / "before", qwen))
+    torch.testing.assert_close(saved, stock, rtol=0, atol=0)
+    pack(model)
+    for packed in (model, load(qwen)):
+        with pytest.raises(RuntimeError, match="cannot be saved"):
+            packed.save_pretrained(tmp_path / "after")
+        with pytest.raises(RuntimeError, match="cannot be saved"):
+            packed.state_dict()
+    assert not (tmp_path / "after").exists()
+
+
+def test_backward_is_refused(qwen):
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        load(qwen)(TOKENS, labels=TOKENS).loss.backward()
+
+
+def test_other_models_are_left_alone(qwen, tmp_path):
+    model = load(qwen, None)
+    logits(model)
+    model.save_pretrained(tmp_path)
+    assert not blocks_of(model) and not hasattr(model, "hf_quantizer")
+
+
+def test_models_that_would_ignore_moekit_are_refused(tmp_path):
+    auto = transformers.AutoModelForCausalLM
+    auto.from_config(transformers.LlamaConfig(**SMALL, intermediate_size=8)).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(ValueError, match="LlamaForCausalLM has no MoE layer"):
+        load(tmp_path)
+    config = transformers.JetMoeConfig(hidden_size=32, intermediate_size=8, num_hidden_layers=1)
+    with pytest.raises(NotImplementedError, match="JetMoeParallelExperts does not use"):
+        auto.from_config(config, experts_implementation="moekit")
+    with pytest.raises(NotImplementedError, match="after loading"):
+        build("llama4_text").set_experts_implementation("moekit")
+
+
+def test_what_moekit_cannot_compute_is_refused(qwen, tmp_path):
+    with pytest.raises(NotImplementedError, match="activation of Qwen3MoeExperts"):
+        load(qwen, hidden_act="mish")
+    with pytest.raises(NotImplementedError, match="hopper was asked for"):
+        load(qwen, quantization_config=MoekitConfig(backend="hopper"))
+    with pytest.raises(ValueError, match="contradicts"):
+        load(qwen, "eager", quantization_config=MoekitConfig())
+    with pytest.raises(NotImplementedError, match="cannot be offloaded"):
+        load(qwen, device_map={"model": "disk", "lm_head": "cpu"}, offload_folder=tmp_path)
+    build("mixtral", torch.float32).save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="never narrows"):
+        load(tmp_path)
+
+
+def test_missing_experts_are_not_made_up(tmp_path):
+    build("gpt_oss").save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.mlp.experts.down_proj"]
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match="lacks weights of model.layers.1.mlp.experts"):
+        load(tmp_path)
