@@ -1,0 +1,152 @@
+"""Times moekit's routed experts beside those of transformers and, if it imports, vLLM.
+
+All get the same BF16 weights, hidden states, ids and routing weights. Each timed run is several
+calls with different routing; on a GPU it is one CUDA graph. Errors are against float32.
+"""
+
+import argparse
+import csv
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch_timing import device_name, median_seconds, relative_error, replayable
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+import moekit
+
+# Experts, top-k, hidden size and width.
+SHAPES = {
+    "qwen3-30b-a3b": (128, 8, 2048, 768),
+    "mixtral-8x7b": (8, 2, 4096, 14336),
+    "deepseek-v3-tp8": (256, 8, 7168, 256),
+    "minimax-m2": (256, 8, 3072, 1536),
+    "granite-1b-a400m": (32, 8, 1024, 512),
+    "tiny": (8, 2, 128, 64),
+}
+Peer = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes hidden states, int32 ids and float32 weights."""
+
+
+def random_experts(shape: tuple[int, int, int, int], device: torch.device) -> Any:
+    count, _, hidden, width = shape
+    config = transformers.Qwen3MoeConfig(
+        num_experts=count, hidden_size=hidden, moe_intermediate_size=width
+    )
+    with torch.device("meta"):
+        experts = Qwen3MoeExperts(config).bfloat16()
+    for weights in experts.to_empty(device=device).parameters():
+        weights.normal_(std=weights.shape[-1] ** -0.5)
+    return experts
+
+
+def exact(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    output = torch.zeros_like(x, dtype=torch.float32)
+    for e in ids.unique().tolist():
+        rows, slots = torch.where(ids == e)
+        gate, up = (x[rows].float() @ experts.gate_up_proj[e].float().T).chunk(2, -1)
+        y = (torch.nn.functional.silu(gate) * up) @ experts.down_proj[e].float().T
+        output.index_add_(0, rows, y * weights[rows, slots, None])
+    return output
+
+
+def vllm_peer(gate_up: Tensor, down: Tensor) -> tuple[str, Peer]:
+    if gate_up.is_cuda:
+        from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+        return "vllm triton", lambda x, ids, w: fused_experts(x, gate_up, down, w, ids)
+    from vllm._custom_ops import cpu_fused_moe, cpu_prepack_moe_weight
+
+    isa = "amx" if torch.cpu._is_amx_tile_supported() else "vec"
+    first, second = (cpu_prepack_moe_weight(weights, isa) for weights in (gate_up, down))
+
+    def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        output = torch.empty_like(x)
+        cpu_fused_moe(output, x, first, second, None, None, weights, ids, "silu", isa)
+        return output
+
+    return f"vllm cpu {isa}", run
+
+
+def peers(experts: Any, top_k: int, quantizations: list[str]) -> Iterator[tuple[str, Peer]]:
+    gate_up, down = experts.gate_up_proj.data, experts.down_proj.data
+    for name in (None, *quantizations):
+        block = moekit.MoE.from_tensors(gate_up, down, top_k=top_k, quantization=name)
+        yield f"moekit {name or 'bf16'}", functools.partial(_moekit, block)
+    for name in ("grouped_mm", "batched_mm"):
+        yield f"transformers {name}", functools.partial(ALL_EXPERTS_FUNCTIONS[name], experts)
+    try:
+        yield vllm_peer(gate_up, down)
+    except (ImportError, AttributeError) as error:
+        print(f"vLLM is left out: {error}", file=sys.stderr)
+
+
+def _moekit(block: moekit.MoE, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    return moekit.fused_experts(x, block, weights, ids)
+
+
+def time_calls(peer: Peer, calls: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[float, Tensor]:
+    """Microseconds a call, and the first call's output as the timed runs left it."""
+    device, outputs = calls[0][0].device, [calls[0][0]] * len(calls)
+
+    def work() -> None:
+        outputs[:] = [peer(*call) for call in calls]
+
+    seconds = median_seconds(replayable(work, device), device, 9 if device.type == "cuda" else 3)
+    return seconds / len(calls) * 1e6, outputs[0]
+
+
+def random_call(
+    shape: tuple[int, int, int, int], tokens: int, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    count, top_k, hidden, _ = shape
+    logits, ids = torch.randn(tokens, count, device=device).topk(top_k)
+    return torch.randn(tokens, hidden, device=device).bfloat16(), ids.int(), logits.softmax(-1)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, action="append", help="default: qwen3-30b-a3b")
+    parser.add_argument("--tokens", default="1,8,64,512")
+    parser.add_argument("--quantization", action="append", default=[], help="adds a moekit row")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+    device = torch.device(args.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+    print(f"{device_name(device)}; torch {torch.__version__}", file=sys.stderr)
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    table.writerow(["shape", "tokens", "peer", "median_us", "times_moekit", "rel_err"])
+    torch.manual_seed(0)
+    for name in args.shape or ["qwen3-30b-a3b"]:
+        shape = SHAPES[name]
+        experts = random_experts(shape, device)
+        entrants = list(peers(experts, shape[1], args.quantization))
+        for tokens in map(int, args.tokens.split(",")):
+            count = max(2, (32 if device.type == "cuda" else 8) // tokens.bit_length())
+            calls = [random_call(shape, tokens, device) for _ in range(count)]
+            expected, ours = exact(experts, *calls[0]), 0.0
+            for label, peer in entrants:
+                # It copies an expert's weights for every token that chose it.
+                if (
+                    "batched" in label
+                    and tokens * shape[1] * experts.gate_up_proj[0].nbytes > 2**30
+                ):
+                    continue
+                microseconds, output = time_calls(peer, calls)
+                ours = ours or microseconds
+                figures = f"{microseconds:.1f}", f"{microseconds / ours:.2f}"
+                table.writerow(
+                    [name, tokens, label, *figures, f"{relative_error(output, expected):.4f}"]
+                )
+                sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
