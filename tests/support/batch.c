@@ -88,8 +88,9 @@ void batch_destroy(batch *b) {
 }
 
 static double bank_tolerance(const moe_bank *bank) {
+    /* With one feature, a row is a multiple of one dot product, which may nearly cancel. */
     if (bank->activation_bits != 8)
-        return 0.01;
+        return bank->width == 1 ? 0.02 : 0.01;
     const double tolerance = moe_format_is_fp8(bank->encoding.format) ? 0.03 : 0.06;
     /* Among so few terms, one that rounds the other way is not averaged out. */
     return bank->width < 64 || bank->hidden < 64 ? 2.0 * tolerance : tolerance;

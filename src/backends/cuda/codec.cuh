@@ -1,8 +1,9 @@
 // Weight formats as the mainloops see them, and the bit patterns that the packer writes for them.
 //
-// An expanding codec turns a thread's codes into A fragments: for each 16 columns, four registers
-// of two neighbouring columns, of (lower row, upper row) x (first 8, last 8). A thread's codes for
-// a block and step are 16-byte vectors; vector v of thread t is at (128 v + t) x 16.
+// An expanding codec turns a thread's codes into A fragments: for quarter j of a step, 16 columns,
+// four registers r of two neighbouring columns, of (lower row, upper row) x (first 8, last 8). A
+// thread's codes for a block and step are 16-byte vectors; vector v of thread t is at (128 v + t)
+// x 16.
 #pragma once
 
 #include "backends/cuda/layout.h"
@@ -11,8 +12,6 @@
 #include <type_traits>
 
 namespace moe {
-
-using Fragments = uint32_t[4][4];
 
 template <class H>
 struct Dense {
@@ -32,17 +31,17 @@ struct Expanding {
     static constexpr int step_bytes = MOE_PAIR_ROWS * 64 * Bits / 8;
 
     struct Codes {
-        uint32_t words[Bits];
+        uint32_t words[2][Bits]; // by block
     };
 
-    // `pair` is the address of the pair's codes; `thread` counts within its four warps.
-    static MOE_DEVICE Codes load(uint32_t pair, int thread, int block) {
+    // `first` is the address of the thread's first vector.
+    static MOE_DEVICE Codes load(uint32_t first) {
         Codes codes;
 #pragma unroll
-        for (int v = 0; v < Bits / 4; v++) {
-            const uint4 w = load_shared_4(pair + ((block * Bits / 4 + v) * 128 + thread) * 16);
-            codes.words[4 * v] = w.x, codes.words[4 * v + 1] = w.y;
-            codes.words[4 * v + 2] = w.z, codes.words[4 * v + 3] = w.w;
+        for (int v = 0; v < Bits / 2; v++) {
+            const uint4 w = load_shared_4(first + v * 128 * 16);
+            uint32_t *words = codes.words[4 * v / Bits] + 4 * v % Bits;
+            words[0] = w.x, words[1] = w.y, words[2] = w.z, words[3] = w.w;
         }
         return codes;
     }
@@ -56,8 +55,9 @@ struct Expanding {
     }
 };
 
-// Scales that change at most once within a step, each register holding a block's two rows.
-template <class H, bool MayBeWide = true>
+// Scales that change at most once within a step, each register holding a block's two rows. Unless
+// Wide, the record cannot be MOE_RECORD_WIDE.
+template <class H, bool Wide>
 struct HalfStepScales {
     uint32_t high[2][2], low[2][2]; // [block][half of the step]
 
@@ -69,25 +69,14 @@ struct HalfStepScales {
     MOE_DEVICE void load(const moe_gpu_layout &layout, uint32_t split, int quad, int part) {
         const uint2 first = load_shared_2(split + quad * 8);
         high[0][part] = first.x, high[1][part] = first.y;
-        if (MayBeWide && layout.record == MOE_RECORD_WIDE) {
+        if (Wide && layout.record == MOE_RECORD_WIDE) {
             const uint2 second = load_shared_2(split + MOE_HALF_TABLE + quad * 8);
             low[0][part] = second.x, low[1][part] = second.y;
         }
     }
-    // Fills `a` with value(16-column group, register) x scale.
-    template <class Value>
-    MOE_DEVICE void apply(const moe_gpu_layout &layout, int block, Fragments &a,
-                          Value value) const {
-        if (MayBeWide && layout.record == MOE_RECORD_WIDE) {
-#pragma unroll
-            for (int i = 0; i < 16; i++)
-                a[i / 4][i % 4] =
-                    H::scaled(value(i / 4, i % 4), high[block][i / 8], low[block][i / 8], i % 2);
-        } else {
-#pragma unroll
-            for (int i = 0; i < 16; i++)
-                a[i / 4][i % 4] = H::times(value(i / 4, i % 4), high[block][i / 8], i % 2);
-        }
+    MOE_DEVICE uint32_t apply(uint32_t values, int block, int j, int r) const {
+        return Wide ? H::scaled(values, high[block][j / 2], low[block][j / 2], r % 2)
+                    : H::times(values, high[block][j / 2], r % 2);
     }
 };
 
@@ -97,10 +86,10 @@ MOE_DEVICE uint32_t half_step(const moe_gpu_layout &layout, uint32_t record, int
 }
 
 // Register r of a 4-bit word is nibbles r and r + 4; of an 8-bit word, bytes r and r + 2.
-template <class H, int Bits, bool MayBeWide>
+template <class H, int Bits, bool Wide>
 struct Integer : Expanding<H, Bits> {
     using Base = Expanding<H, Bits>;
-    HalfStepScales<H, MayBeWide> scales;
+    HalfStepScales<H, Wide> scales;
     uint32_t zeros[2][2];
 
     // Two codes as exact floats, up to an offset that the zero points share. BF16 has 7 mantissa
@@ -133,13 +122,10 @@ struct Integer : Expanding<H, Bits> {
         }
     }
 
-    MOE_DEVICE void expand(const moe_gpu_layout &layout, const typename Base::Codes &codes,
-                           int block, Fragments &a) const {
-        scales.apply(layout, block, a, [&](int j, int r) {
-            const uint32_t word = Bits == 4 ? codes.words[j] >> 4 * r
-                                            : codes.words[j * Bits / 4 + r / 2] >> 8 * (r % 2);
-            return H::minus(to_halves(word), zeros[block][j / 2], r % 2);
-        });
+    MOE_DEVICE uint32_t expand(const typename Base::Codes &codes, int block, int j, int r) const {
+        const uint32_t word = Bits == 4 ? codes.words[block][j] >> 4 * r
+                                        : codes.words[block][j * Bits / 4 + r / 2] >> 8 * (r % 2);
+        return scales.apply(H::minus(to_halves(word), zeros[block][j / 2], r % 2), block, j, r);
     }
 };
 
@@ -148,7 +134,7 @@ struct Integer : Expanding<H, Bits> {
 template <class H>
 struct E4m3 : Expanding<H, 8> {
     using Base = Expanding<H, 8>;
-    HalfStepScales<H> scales;
+    HalfStepScales<H, true> scales;
 
     MOE_DEVICE E4m3() { scales.fill(Base::byte_scales(0xf0f0f0f0, 0)); }
 
@@ -166,14 +152,10 @@ struct E4m3 : Expanding<H, 8> {
         }
     }
 
-    MOE_DEVICE void expand(const moe_gpu_layout &layout, const typename Base::Codes &codes,
-                           int block, Fragments &a) const {
-        scales.apply(layout, block, a, [&](int j, int r) {
-            const uint32_t word = codes.words[2 * j + r / 2];
-            const uint32_t top = r % 2 ? word : word << 8;
-            return mask_or(top, 0x80008000,
-                           Base::bf16 ? top >> 4 & 0x07f007f0 : top >> 1 & 0x3f803f80);
-        });
+    MOE_DEVICE uint32_t expand(const typename Base::Codes &codes, int block, int j, int r) const {
+        const uint32_t word = codes.words[block][2 * j + r / 2], top = r % 2 ? word : word << 8;
+        const uint32_t size = Base::bf16 ? top >> 4 & 0x07f007f0 : top >> 1 & 0x3f803f80;
+        return scales.apply(mask_or(top, 0x80008000, size), block, j, r);
     }
 };
 
@@ -205,12 +187,9 @@ struct E2m1 : Expanding<H, 4> {
         return mask_or(w << (r - 1), sign, w << 3 * r & size);
     }
 
-    MOE_DEVICE void expand(const moe_gpu_layout &, const typename Base::Codes &codes, int block,
-                           Fragments &a) const {
-#pragma unroll
-        for (int i = 0; i < 16; i++)
-            a[i / 4][i % 4] = H::times(to_halves(codes.words[i / 4], i % 4),
-                                       Base::byte_scales(scales[i / 4 * Splits / 4], block), i % 2);
+    MOE_DEVICE uint32_t expand(const typename Base::Codes &codes, int block, int j, int r) const {
+        return H::times(to_halves(codes.words[block][j], r),
+                        Base::byte_scales(scales[j * Splits / 4], block), r % 2);
     }
 };
 

@@ -9,6 +9,7 @@
 
 #include "backends/cuda/activation.cuh"
 #include "backends/cuda/decode_plan.cuh"
+#include "backends/cuda/warp_product.cuh"
 
 namespace moe {
 namespace decoding {
@@ -19,26 +20,40 @@ constexpr int stagers = MOE_DECODE_THREADS / 32 - first_stager;
 static_assert(MOE_DECODE_TOKENS <= consumer_warps, "a consumer warp routes each token");
 
 struct Control {
-    RingBarriers ring;
+    // Weights land on barriers of their own, which lets the deciding warp pace them. A stage's
+    // stager waits for them before it marks the stage full.
+    RingBarriers ring, landed;
     Queue<Chunk> queue;
     Groups groups;
     bool finishes[consumer_threads];
 };
 static_assert(sizeof(Control) <= MOE_DECODE_CONTROL);
+constexpr uint32_t landing = sizeof(RingBarriers);
 
 template <class Engine>
 MOE_DEVICE void decide(const moe_decode_params &p, Ring ring, Control &control, uint32_t ticket) {
-    const int groups = control.groups.form(p.states.tokens);
-    const uint32_t ups = Division(p.bank.layout, MOE_GEMM_UP, groups).chunks();
+    const int groups = control.groups.form(p.states.tokens, p.choice.ids);
+    // More in flight would only queue in the memory system, ahead of everything that is urgent.
+    Ring oldest = ring;
+    int in_flight = 0;
+    const auto pace = [&](int) {
+        if (in_flight < p.in_flight) {
+            in_flight++;
+        } else {
+            barrier_wait(oldest.full() + landing, oldest.parity);
+            oldest.advance();
+        }
+    };
+    const Division up(p.bank.layout, MOE_GEMM_UP, groups);
     for (uint32_t n = 0;; n++) {
         ticket = uniform(ticket);
-        const Chunk chunk =
-            ticket < ups ? Chunk{MOE_GEMM_UP, int(ticket)} : Chunk{MOE_GEMM_DOWN, int(blockIdx.x)};
+        const Chunk chunk = up.begin(ticket) < up.total ? Chunk{MOE_GEMM_UP, int(ticket)}
+                                                        : Chunk{MOE_GEMM_DOWN, int(blockIdx.x)};
         control.queue.post(n, chunk);
-        Division(p.bank.layout, chunk.gemm, groups)
+        (chunk.gemm == MOE_GEMM_UP ? up : Division(p.bank.layout, MOE_GEMM_DOWN, groups))
             .for_segments(chunk.index, [&](int group, const Segment &s, bool) {
                 stream_weights<Engine>(ring, p.bank, uniform(control.groups.expert[group]), s,
-                                       false, [](int) {});
+                                       landing, false, pace);
             });
         if (chunk.gemm == MOE_GEMM_DOWN)
             return wait_for_copies();
@@ -141,11 +156,12 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
         }
         division.for_segments(chunk.index, [&](int group, const Segment &s, bool) {
             for (int step = s.first; step < s.end; step++, ring.advance()) {
-                if (!(own_slots >> ring.slot & 1))
+                if (!(own_slots >> ring.slot() & 1))
                     continue;
                 const int col = (step * 32 + lane_id()) * Stager<Codec>::count;
                 Stager<Codec>{p, control.groups, up, group, col}.stage(ring, s.gemm);
                 Engine::order_with_engine();
+                barrier_wait(ring.full() + landing, ring.parity);
                 barrier_arrive_warp(ring.full());
             }
         });
@@ -212,8 +228,12 @@ MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, const Grou
     float totals[2][4] = {}; // by token of the thread's two, then by row
     division.for_segments(chunk, [&](int group, const Segment &s, bool last) {
         float sums[2][4] = {};
-        Engine::template multiply<Codec, 8>(ring, p.bank.layout, seat, s, false, sums);
-        RowTerms terms(ring, p.bank.layout, seat);
+        if constexpr (Codec::fp8)
+            Engine::template multiply<Codec, 8>(ring, p.bank.layout, seat, s, false, sums);
+        else
+            multiply_narrow<Codec, 8>(ring, p.bank.layout, seat, s, sums);
+        RowTerms terms(ring, p.bank.layout, seat.pair, seat.quad());
+        ring.release_previous();
 #pragma unroll
         for (float &bias : terms.bias)
             bias = s.first ? 0.0f : bias;
@@ -242,18 +262,30 @@ MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, const Grou
     });
 }
 
+// By the warp that chose a token's experts.
+MOE_DEVICE void weigh(const moe_decode_params &p, Groups &groups, int id) {
+    const int token = warp_id();
+    groups.weight[token][lane_id()] = Picker(p.choice, token).weigh(id, blockIdx.x == 0);
+}
+
 template <class Engine, class Codec>
-MOE_DEVICE void consume(const moe_decode_params &p, Ring ring, Control &control) {
+MOE_DEVICE void consume(const moe_decode_params &p, Ring ring, Control &control, int id) {
     for (uint32_t n = 0;; n++) {
         const Chunk &posted = control.queue.read(n);
         const int gemm = uniform(posted.gemm), chunk = uniform(posted.index);
         control.queue.retire(n);
+        if (gemm == MOE_GEMM_DOWN && !p.bank.weight_on_input) {
+            // Only now are the routing weights needed, and there is a wait to hide them in.
+            if (warp_id() < p.states.tokens)
+                weigh(p, control.groups, id);
+            sync_threads<1, consumer_threads>();
+        }
         const Division division(p.bank.layout, gemm, uniform(control.groups.count));
         consume_chunk<Engine, Codec>(p, ring, control.groups, division, chunk);
         if (gemm == MOE_GEMM_DOWN)
             return finish_tiles(p, control, division);
         sync_threads<1, consumer_threads>();
-        if (threadIdx.x == 0)
+        if (threadIdx.x == consumer_threads - 1)
             add_release(p.counters->chunks_done, 1);
     }
 }
@@ -284,28 +316,31 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
     const int warp = warp_id();
     let_successor_start();
     prefetch_inputs(p);
-    control.ring.init(Engine::fetch_arrivals + 1);
+    control.ring.init(p.ring.stages, 1);
+    control.landed.init(p.ring.stages, Engine::fetch_arrivals);
     control.queue.init(consumer_warps + stagers);
     control.groups.clear();
+    Engine::order_with_engine();
     wait_for_predecessor();
 
     uint32_t ticket = 0;
+    int id = -1;
     if (threadIdx.x == 32 * decoding::deciding_warp)
         ticket = take_ticket(p.counters->ticket);
     if (warp < p.states.tokens) {
-        // The ring is free until routing is done.
-        const Pick pick = pick_experts(p.choice, warp, p.bank.first_expert, p.bank.experts,
-                                       memory + warp * moe_routing_bytes(p.choice.routing.experts),
-                                       blockIdx.x == 0);
-        control.groups.picked[warp][lane_id()] = pick.id;
-        control.groups.weight[warp][lane_id()] = pick.weight;
-    }
-    if (warp < consumer_warps)
+        // The ring is free until the experts are known.
+        id = Picker(p.choice, warp)
+                 .choose(memory + warp * moe_routing_bytes(p.choice.routing.experts));
+        control.groups.picked[warp][lane_id()] =
+            local_expert(id, p.bank.first_expert, p.bank.experts);
+        if (p.bank.weight_on_input)
+            weigh(p, control.groups, id);
         Engine::order_with_engine();
+    }
     __syncthreads();
 
     if (warp < consumer_warps)
-        decoding::consume<Engine, Codec>(p, ring, control);
+        decoding::consume<Engine, Codec>(p, ring, control, id);
     else if (warp == decoding::deciding_warp)
         decoding::decide<Engine>(p, ring, control, ticket);
     else

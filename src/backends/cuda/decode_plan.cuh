@@ -30,12 +30,12 @@ struct Groups {
     }
 
     // By one warp. A token that names an expert twice starts another group.
-    MOE_DEVICE int form(int tokens) {
+    MOE_DEVICE int form(int tokens, bool may_repeat) {
         const uint32_t lane = lane_id(), earlier = (1U << lane) - 1;
         int total = 0;
         for (int t = 0; t < tokens; t++) {
             const int e = picked[t][lane];
-            const bool repeat = __match_any_sync(all_lanes, e) & earlier;
+            const bool repeat = may_repeat && __match_any_sync(all_lanes, e) & earlier;
             int group = e < 0 || repeat ? -1 : of_expert[e] - 1;
             const uint32_t starting = __ballot_sync(all_lanes, e >= 0 && group < 0);
             if (starting >> lane & 1) {

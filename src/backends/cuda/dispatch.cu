@@ -1,9 +1,8 @@
 // Sorts slots into rows by expert, cuts those into token tiles, and converts the hidden states
-// where the first product cannot gather them as they are.
+// for each slot that needs a row of its own.
 //
 // Every block scans the counts for itself, which is cheaper than another launch.
-#include "backends/cuda/expert.cuh"
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/convert.cuh"
 
 namespace moe {
 namespace {
@@ -58,7 +57,6 @@ MOE_DEVICE void scan(const moe_dispatch_params &p, Starts &starts) {
     __syncthreads();
 }
 
-// An expert's rows are shared evenly among its tiles, in whole multiples of 16.
 MOE_DEVICE moe_token_tile make_tile(const moe_dispatch_params &p, const Starts &starts, int index) {
     int expert = 0;
     for (int stride = MOE_MAX_EXPERTS / 2; stride; stride /= 2)
@@ -66,8 +64,9 @@ MOE_DEVICE moe_token_tile make_tile(const moe_dispatch_params &p, const Starts &
             expert += stride;
     const int rows = starts.rows[expert + 1] - starts.rows[expert];
     const int tiles = starts.tiles[expert + 1] - starts.tiles[expert];
-    const int nth = index - starts.tiles[expert],
-              each = ((rows + tiles - 1) / tiles + 15) / 16 * 16;
+    const int nth = index - starts.tiles[expert];
+    const int each =
+        p.rows.full_tiles ? p.rows.tile_rows : ((rows + tiles - 1) / tiles + 15) / 16 * 16;
     const int rank = nth % largest_team;
     return {expert, starts.rows[expert] + nth * each, min(each, rows - nth * each),
             static_cast<int16_t>(rank),
@@ -93,10 +92,6 @@ MOE_DEVICE uint8_t *y_row(const moe_dispatch_params &p, int64_t row) {
     return p.rows.y + row * p.rows.y_bytes;
 }
 
-MOE_DEVICE uint8_t *token_row(const moe_dispatch_params &p, int64_t token) {
-    return p.token_rows + token * p.token_row_bytes;
-}
-
 MOE_DEVICE void place_slot(const moe_dispatch_params &p, const Starts &starts, int index,
                            Slot slot) {
     const int row = slot.expert < 0 ? -1 : starts.rows[slot.expert] + slot.rank;
@@ -107,61 +102,21 @@ MOE_DEVICE void place_slot(const moe_dispatch_params &p, const Starts &starts, i
     const int64_t token = index / p.slots.top_k;
     const int64_t offset = p.preparation == MOE_PREPARE_NOTHING ? token * p.rows.input_bytes
                            : has_own_row(p, slot.expert)        ? y_row(p, row) - p.rows.input
-                                                         : token_row(p, token) - p.rows.input;
+                                                                : token * p.token_row_bytes;
     p.rows.source[row] = offset / 16;
 }
 
-// A warp converts this many columns of a row at a time.
-constexpr int pieces = 4, span = pieces * 32 * 8;
-
-MOE_DEVICE void convert(const moe_dispatch_params &p, int token, int first, int expert,
-                        float factor, uint8_t *to) {
-    const moe_gpu_layout &layout = p.bank.layout;
-    const int cols = layout.gemm[MOE_GEMM_UP].steps * moe_step_cols(layout.codec);
-    const float fixed = static_scale(p.bank, expert, MOE_GEMM_UP);
-    Halves<8> loaded[pieces];
-#pragma unroll
-    for (int i = 0; i < pieces; i++)
-        loaded[i] = load_columns<8>(p.states.hidden, token, p.states.width,
-                                    first + (i * 32 + lane_id()) * 8, input_order(p.bank, expert));
-#pragma unroll
-    for (int i = 0; i < pieces; i++) {
-        const int col = first + (i * 32 + lane_id()) * 8;
-        float values[8];
-        loaded[i].unpack(p.states.dtype, values);
-#pragma unroll
-        for (float &value : values)
-            value *= factor;
-        if (layout.codec != MOE_CODEC_FP8) {
-            if (col < cols)
-                reinterpret_cast<Halves<8> *>(to)[col / 8] = Halves<8>::pack(layout.half, values);
-            continue;
-        }
-        const float scale = input_scale(values, fixed), inverse = __frcp_rn(scale);
-        if (col < cols)
-            reinterpret_cast<uint2 *>(to)[col / 8] = {pack_e4m3(values, inverse),
-                                                      pack_e4m3(values + 4, inverse)};
-        if (col < cols && col % MOE_INPUT_GROUP == 0)
-            reinterpret_cast<float *>(to + cols)[col / MOE_INPUT_GROUP] = scale;
-    }
-}
-
-MOE_DEVICE void convert_span(const moe_dispatch_params &p, const Starts &starts, int token,
-                             int first) {
+MOE_DEVICE void convert_slots(const moe_dispatch_params &p, const Starts &starts, int token,
+                              int first) {
     const int lane = lane_id(), index = token * p.slots.top_k + lane;
-    const bool by_slot = p.preparation != MOE_PREPARE_TOKENS;
-    const Slot slot = by_slot && lane < p.slots.top_k ? slot_at(p, index) : Slot{-1, 0};
+    const Slot slot = lane < p.slots.top_k ? slot_at(p, index) : Slot{-1, 0};
     const bool own = slot.expert >= 0 && has_own_row(p, slot.expert);
     const float weight = own && p.bank.weight_on_input ? p.slots.weight[index] : 1.0f;
-    // Bit 32 stands for the token's row.
-    uint64_t wanted = __ballot_sync(all_lanes, own) |
-                      uint64_t{!by_slot || __any_sync(all_lanes, slot.expert >= 0 && !own)} << 32;
-    for (; wanted; wanted &= wanted - 1) {
-        const int j = __ffsll(wanted) - 1;
-        const int expert = j < 32 ? __shfl_sync(all_lanes, slot.expert, j) : 0;
+    for (uint32_t wanted = __ballot_sync(all_lanes, own); wanted; wanted &= wanted - 1) {
+        const int j = __ffs(wanted) - 1, expert = __shfl_sync(all_lanes, slot.expert, j);
         const int row = starts.rows[expert] + __shfl_sync(all_lanes, slot.rank, j);
-        convert(p, token, first, expert, j < 32 ? __shfl_sync(all_lanes, weight, j) : 1.0f,
-                j < 32 ? y_row(p, row) : token_row(p, token));
+        convert(p.bank, p.states, token, first, expert, __shfl_sync(all_lanes, weight, j),
+                y_row(p, row));
     }
 }
 
@@ -185,12 +140,17 @@ __global__ void __launch_bounds__(threads) dispatch(const __grid_constant__ moe_
     if (thread == 0)
         *p.rows.tile_count = tiles, *p.rows.ticket = 0;
 
-    if (p.preparation == MOE_PREPARE_NOTHING)
+    // One block-wide look at the scales spares the usual case, where all are equal, a walk.
+    bool any = p.preparation == MOE_PREPARE_SLOTS;
+    for (int e = threadIdx.x; p.preparation == MOE_PREPARE_BY_SCALE && e < p.bank.experts;
+         e += threads)
+        any = any || has_own_row(p, e);
+    if (!__syncthreads_or(any))
         return;
-    const int spans = (p.states.width + span - 1) / span;
+    const int spans = (p.states.width + MOE_SPAN - 1) / MOE_SPAN;
     for (int item = blockIdx.x * warps + warp_id(); item < p.states.tokens * spans;
          item += stride / 32)
-        convert_span(p, starts, item / spans, item % spans * span);
+        convert_slots(p, starts, item / spans, item % spans * MOE_SPAN);
 }
 
 } // namespace

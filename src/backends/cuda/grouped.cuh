@@ -7,6 +7,7 @@
 #pragma once
 
 #include "backends/cuda/epilogue.cuh"
+#include "backends/cuda/warp_product.cuh"
 
 namespace moe {
 
@@ -74,8 +75,8 @@ MOE_DEVICE void decide(const moe_grouped_params &p, Ring ring, GroupedControl &c
             return;
         // Late enough to keep the blocks balanced, and early enough to hide the ticket's latency.
         const int steps = p.bank.layout.gemm[task.gemm].steps, claim = max(0, steps - p.lookahead);
-        stream_weights<Engine>(ring, p.bank, task.expert, {task.gemm, task.tile, 0, steps}, reused,
-                               [&](int step) {
+        stream_weights<Engine>(ring, p.bank, task.expert, {task.gemm, task.tile, 0, steps}, 0,
+                               reused, [&](int step) {
                                    if (step == claim && lane_id() == 0)
                                        ticket = take_ticket(p.rows.ticket);
                                });
@@ -170,44 +171,94 @@ MOE_DEVICE void bring_tokens(const moe_grouped_params &p, Ring ring, GroupedCont
     }
 }
 
-// Runs the narrowest product that holds `rows` tokens: 8, or a multiple of 16.
-template <class Engine, class Codec, int N, int Size>
-MOE_DEVICE void multiply_rows(int rows, Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
-                              const Segment &s, float (&sums)[2][Size]) {
-    if constexpr (N < 2 * Size)
+// Calls body with the narrowest width from N to Most that holds `rows`: 8, or a multiple of 16.
+template <int N, int Most, class Body>
+MOE_DEVICE void with_width(int rows, Body body) {
+    if constexpr (N < Most)
         if (rows > N)
-            return multiply_rows<Engine, Codec, N / 16 * 16 + 16>(rows, ring, layout, seat, s,
-                                                                  sums);
-    Engine::template multiply<Codec, N>(ring, layout, seat, s, s.gemm == MOE_GEMM_UP, sums);
+            return with_width<N / 16 * 16 + 16, Most>(rows, body);
+    body(std::integral_constant<int, N>());
 }
 
 template <class Engine, class Codec>
-MOE_DEVICE void consume(const moe_grouped_params &p, Ring ring, GroupedControl &control) {
-    constexpr int size = Engine::template tile_rows<Codec> / 2;
+class Consumer {
+    static constexpr int most = Engine::template tile_rows<Codec>;
+    static constexpr int swapped = Engine::template swapped_rows<Codec>;
+    // A wgmma takes about as long for 8 tokens as for 64, which 4-bit weights cannot afford.
+    static constexpr int narrow = Codec::expands ? narrow_rows : 0;
+
+    const moe_grouped_params &p;
     const moe_gpu_layout &layout = p.bank.layout;
-    Maxima &maxima =
-        *reinterpret_cast<Maxima *>(reinterpret_cast<uint8_t *>(&control) + MOE_GROUPED_CONTROL);
+    GroupedControl &control;
+    Ring ring;
     const Seat seat;
-    float sums[2][size] = {};
-    for (uint32_t n = 0;; n++) {
+    uint32_t n = 0; // the task's number in the queue
+    int gemm, rows; // its fields that steer; with no more work, there are no rows
+
+    MOE_DEVICE void take() {
         const Task &posted = control.queue.read(n);
-        const int gemm = uniform(posted.gemm);
-        if (gemm < 0)
-            return;
-        const float fixed = Codec::fp8 ? static_scale(p.bank, posted.expert, MOE_GEMM_DOWN) : 0.0f;
-        multiply_rows<Engine, Codec, 8>(uniform(posted.rows), ring, layout, seat,
-                                        {gemm, 0, 0, layout.gemm[gemm].steps}, sums);
-        Task task = posted;
-        task.rows = uniform(task.rows);
-        const Epilogue<Codec, size> epilogue(p, task, seat, sums);
-        epilogue.apply(RowTerms(ring, layout, seat));
-        if (gemm == MOE_GEMM_UP)
-            epilogue.finish_up(maxima, fixed);
-        else
-            epilogue.finish_down();
-        barrier_arrive_warp(control.stored_barrier(n));
+        gemm = uniform(posted.gemm), rows = uniform(posted.rows);
     }
-}
+    MOE_DEVICE void finish() {
+        barrier_arrive_warp(control.stored_barrier(n++));
+        take();
+    }
+    MOE_DEVICE Task task() const {
+        Task copy = control.queue.items[n % Queue<Task>::depth];
+        copy.gemm = gemm, copy.rows = rows;
+        return copy;
+    }
+    MOE_DEVICE float fixed_scale() const {
+        return Codec::fp8 ? static_scale(p.bank, task().expert, MOE_GEMM_DOWN) : 0.0f;
+    }
+
+    // Runs tasks while they have more than Fewer and at most Most rows. Those widths share one
+    // array of sums, and so one copy of the epilogue; others are free to use its registers.
+    template <int Fewer, int Most, class Multiply>
+    MOE_DEVICE void run_swapped(Multiply multiply) {
+        Maxima &maxima = *reinterpret_cast<Maxima *>(reinterpret_cast<uint8_t *>(&control) +
+                                                     MOE_GROUPED_CONTROL);
+        if (rows <= Fewer || rows > Most)
+            return;
+        float sums[2][Most / 2] = {};
+        do {
+            const float fixed = fixed_scale();
+            with_width<Fewer ? Fewer + 16 : 8, Most>(rows, [&](auto width) {
+                multiply(width, Segment{gemm, 0, 0, layout.gemm[gemm].steps}, sums);
+            });
+            const Task done = task();
+            const RowTerms terms(ring, layout, seat.pair, seat.quad());
+            ring.release_previous();
+            const Epilogue<Codec, Most / 2> epilogue(p, done, seat, sums);
+            epilogue.apply(terms);
+            if (gemm == MOE_GEMM_UP)
+                epilogue.finish_up(maxima, fixed);
+            else
+                epilogue.finish_down();
+            finish();
+        } while (rows > Fewer && rows <= Most);
+    }
+
+  public:
+    MOE_DEVICE Consumer(const moe_grouped_params &params, GroupedControl &c, const Ring &r)
+        : p(params), control(c), ring(r) {}
+
+    MOE_DEVICE void run() {
+        for (take(); rows;) {
+            if constexpr (narrow > 0)
+                run_swapped<0, narrow>([&](auto width, Segment s, auto &sums) {
+                    multiply_narrow<Codec, width>(ring, layout, seat, s, sums);
+                });
+            run_swapped<narrow, swapped>([&](auto width, Segment s, auto &sums) {
+                Engine::template multiply<Codec, width>(ring, layout, seat, s, gemm == MOE_GEMM_UP,
+                                                        sums);
+            });
+            if constexpr (swapped < most)
+                for (; rows > swapped; finish())
+                    typename Engine::Tall(p, task()).run(ring, fixed_scale());
+        }
+    }
+};
 
 template <class Engine, class Codec>
 __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
@@ -217,10 +268,10 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
         *reinterpret_cast<GroupedControl *>(memory + p.ring.stages * p.ring.stage_bytes);
     const Ring ring(p.ring, memory, control.ring);
     const int warp = warp_id();
-    control.ring.init(Engine::fetch_arrivals + token_threads);
+    control.ring.init(p.ring.stages, Engine::fetch_arrivals + token_threads);
     control.queue.init(1);
-    if (threadIdx.x < Queue<Task>::depth)
-        barrier_init(control.stored_barrier(threadIdx.x), consumer_warps);
+    init_barriers(Queue<Task>::depth,
+                  [&](int i) { barrier_init(control.stored_barrier(i), consumer_warps); });
     Engine::order_with_engine();
     if (warp == deciding_warp)
         prefetch_first_task<Engine>(p);
@@ -232,7 +283,7 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
 
     if (warp < consumer_warps) {
         Engine::take_registers();
-        consume<Engine, Codec>(p, ring, control);
+        Consumer<Engine, Codec>(p, control, ring).run();
     } else {
         Engine::give_registers();
         if (warp == deciding_warp)

@@ -137,14 +137,25 @@ static moe_choice routed_choice(const run *r) {
                         .weights_out = call->weights_out};
 }
 
+/* Without slots, it only routes. */
 static moe_status launch_route(const run *r, moe_slots slots) {
-    enum { TOKENS = MOE_ROUTE_THREADS / 32 };
-    const moe_bank *bank = &r->model->routed;
-    moe_route_params params = {
-        routed_choice(r), r->states.tokens, bank->first_expert, bank->experts, slots, r->counters};
-    return launch(r, moe_route_kernel, extent(moe_ceil_div(r->states.tokens, TOKENS), 1),
-                  MOE_ROUTE_THREADS, TOKENS * moe_routing_bytes(r->model->desc.num_experts),
-                  &params);
+    enum { WARPS = MOE_ROUTE_THREADS / 32 };
+    const moe_bank *const banks[] = {&r->model->routed, &r->model->shared};
+    const moe_bank_buffers *const buffers[] = {&r->buffers.routed, &r->buffers.shared};
+    moe_route_params params = {.choice = routed_choice(r),
+                               .states = r->states,
+                               .first_expert = banks[0]->first_expert,
+                               .experts = banks[0]->experts,
+                               .slots = slots,
+                               .counters = r->counters};
+    for (int i = 0; slots.expert && i < MOE_COUNT(banks); i++)
+        if (buffers[i]->token_row_bytes)
+            params.converted[params.conversions++] = (moe_token_rows){
+                moe_gpu_bank_of(banks[i]), buffers[i]->token_rows, buffers[i]->token_row_bytes};
+    const int64_t warps =
+        r->states.tokens * (1 + params.conversions * moe_ceil_div(r->states.width, MOE_SPAN));
+    return launch(r, moe_route_kernel, extent(moe_ceil_div(warps, WARPS), 1), MOE_ROUTE_THREADS,
+                  WARPS * moe_routing_bytes(r->model->desc.num_experts), &params);
 }
 
 moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass) {
@@ -170,6 +181,8 @@ static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank 
     };
     params.ring = moe_ring_for(&params.bank.layout, MOE_DECODE_TOKENS,
                                device->shared_memory - MOE_DECODE_CONTROL);
+    params.in_flight = (int32_t)moe_min(params.ring.stages,
+                                        moe_ceil_div(64 * 1024, 2 * params.bank.layout.step_bytes));
     return launch(r, kernels_for(engine, &params.bank.layout)->decode,
                   extent(device->multiprocessors, 1), MOE_DECODE_THREADS,
                   params.ring.stages * params.ring.stage_bytes + MOE_DECODE_CONTROL, &params);
@@ -189,6 +202,7 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
     const moe_bank_buffers *buffers = shared ? &r->buffers.shared : &r->buffers.routed;
     moe_grouped_params p = {.bank = moe_gpu_bank_of(bank), .rows = buffers->rows};
     const moe_gpu_layout *layout = &p.bank.layout;
+    p.y_policy = (uint64_t[]){0x1000000000000000, 0x12f0000000000000, 0x14f0000000000000}[0];
     const moe_gemm_kernels *kernels = kernels_for(engine, layout);
     const int control =
         MOE_GROUPED_CONTROL + (layout->codec == MOE_CODEC_FP8 ? MOE_FP8_CONTROL : 0);
@@ -198,6 +212,7 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
         p.rows.input = r->call->hidden;
     p.rows.tile_rows =
         moe_tile_rows(layout, mean_rows, r->states.tokens, kernels->tile_rows, ring_bytes);
+    p.rows.full_tiles = p.rows.tile_rows > kernels->swapped_rows;
     p.ring = moe_ring_for(layout, p.rows.tile_rows, ring_bytes);
     p.lookahead = 32 * 1024 / layout->step_bytes;
     p.prefetch_bytes = mean_rows >= 2 ? 128 * 1024 : 0;
@@ -222,11 +237,11 @@ static moe_status launch_dispatch(const run *r, const moe_grouped_params *groupe
                                   slots,
                                   grouped->rows,
                                   buffers->preparation,
-                                  buffers->token_rows,
                                   buffers->token_row_bytes,
                                   r->counters};
-    /* A thread for each slot, and a warp for each 1024 columns to convert. */
-    const int64_t spans = params.preparation ? moe_ceil_div(r->states.width, 1024) : 0;
+    /* A thread for each slot, and a warp for each span that it may have to convert. */
+    const int64_t spans =
+        params.preparation >= MOE_PREPARE_BY_SCALE ? moe_ceil_div(r->states.width, MOE_SPAN) : 0;
     const int64_t threads = r->states.tokens * moe_max(slots.top_k, 32 * spans);
     const int64_t blocks =
         moe_min(moe_ceil_div(threads, MOE_HELPER_THREADS), 4LL * r->model->device.multiprocessors);

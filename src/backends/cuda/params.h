@@ -16,11 +16,12 @@ enum {
     MOE_ROUTER_THREADS = 512,
     MOE_ROUTE_THREADS = 128,
     MOE_HELPER_THREADS = 256, /* of pack, dispatch and combine */
+    MOE_SPAN = 1024,          /* columns that a warp converts at a time */
     MOE_MAX_STAGES = 24,
     /* What follows the ring in shared memory: barriers, the work queue and a kernel's tables. */
     MOE_GROUPED_CONTROL = 1024,
     MOE_FP8_CONTROL = 3072,
-    MOE_DECODE_CONTROL = 9216,
+    MOE_DECODE_CONTROL = 8192,
     /* The router product's tiles, in tokens and experts. */
     MOE_ROUTER_SMALL_TOKENS = 16,
     MOE_ROUTER_SMALL_EXPERTS = 8,
@@ -85,6 +86,7 @@ typedef struct __attribute__((aligned(16))) moe_token_tile {
 typedef struct moe_rows {
     int32_t capacity;
     int32_t tile_rows; /* the most in a token tile */
+    bool full_tiles;   /* an expert fills all its tiles but the last, rather than sharing evenly */
     moe_token_tile *tiles;
     uint32_t *tile_count, *ticket;
     uint32_t *tiles_done; /* for each token tile, its finished tiles of the first product */
@@ -123,9 +125,19 @@ typedef struct moe_router_params {
     float *logits, *gate_logits;
 } moe_router_params;
 
+/* The hidden states, converted for a bank. */
+typedef struct moe_token_rows {
+    moe_gpu_bank bank;
+    uint8_t *rows;
+    int32_t row_bytes;
+} moe_token_rows;
+
 typedef struct moe_route_params {
     moe_choice choice;
-    int32_t tokens, first_expert, experts;
+    moe_states states;
+    int32_t first_expert, experts;
+    int32_t conversions;
+    moe_token_rows converted[2];
     moe_slots slots; /* without arrays for routing alone */
     moe_counters *counters;
 } moe_route_params;
@@ -144,7 +156,6 @@ typedef struct moe_dispatch_params {
     moe_slots slots; /* without arrays for the shared expert, where row = token */
     moe_rows rows;
     moe_preparation preparation;
-    uint8_t *token_rows;
     int32_t token_row_bytes;
     const moe_counters *counters;
 } moe_dispatch_params;
@@ -155,7 +166,8 @@ typedef struct moe_grouped_params {
     moe_ring_shape ring;
     int32_t lookahead;      /* steps before a tile's end at which the next is claimed */
     int32_t prefetch_bytes; /* of its likely first tile, that a block asks L2 for while it waits */
-    bool independent;       /* of the kernel just before it, which had waited for the dispatch */
+    uint64_t y_policy;
+    bool independent; /* of the kernel just before it, which had waited for the dispatch */
 } moe_grouped_params;
 
 typedef struct moe_combine_params {
@@ -175,6 +187,7 @@ typedef struct moe_decode_params {
     moe_states states;
     moe_choice choice;
     moe_ring_shape ring;
+    int32_t in_flight; /* the most stages that are being loaded at once */
     /* Each product's F32 sums, 256 rows at a time. A sum's first part is at heads[slot][tile] (for
      * the second product, [token][tile]), and its later ones at tails[chunk][token]. */
     float *heads[2], *tails[2];
@@ -186,7 +199,8 @@ typedef struct moe_decode_params {
 /* A codec's kernels in one back end. */
 typedef struct moe_gemm_kernels {
     const void *grouped, *decode;
-    int32_t tile_rows; /* the most tokens in a tile that its registers allow */
+    int32_t tile_rows;    /* the most tokens in a tile that its registers allow */
+    int32_t swapped_rows; /* a tile with more costs as much as a full one */
 } moe_gemm_kernels;
 
 extern const void *const moe_pack_kernel, *const moe_route_kernel;

@@ -20,45 +20,63 @@ constexpr int consumer_warps = 8, consumer_threads = 32 * consumer_warps;
 struct Seat {
     int pair, thread; // within the tile, and within the pair's four warps
 
-    MOE_DEVICE Seat() : pair(warp_id() / 4), thread(threadIdx.x % 128) {}
+    MOE_DEVICE Seat() : pair(warp_id() / 4), thread(opaque(threadIdx.x % 128)) {}
     MOE_DEVICE int quad() const { return thread / 4; }
     MOE_DEVICE int column() const { return thread % 4; }
 };
 
-struct RingBarriers {
-    uint64_t full_and_empty[MOE_MAX_STAGES][2];
+// A warp initializes its lanes' barriers one after the other, which takes microseconds for a ring.
+// So every warp of the block takes a few.
+template <class Init>
+MOE_DEVICE void init_barriers(int count, Init init) {
+    for (int i = warp_id(); i < count; i += blockDim.x / 32)
+        if (lane_id() == 0)
+            init(i);
+}
 
-    MOE_DEVICE void init(int producer_arrivals) {
-        if (threadIdx.x < 2 * MOE_MAX_STAGES)
-            barrier_init(shared_address(this) + 8 * threadIdx.x,
-                         threadIdx.x % 2 ? consumer_warps : producer_arrivals);
+struct RingBarriers {
+    struct {
+        uint64_t full, empty;
+    } of_stage[MOE_MAX_STAGES];
+
+    MOE_DEVICE void init(int stages, int producer_arrivals) {
+        init_barriers(stages, [&](int i) {
+            barrier_init(shared_address(&of_stage[i].full), producer_arrivals);
+            barrier_init(shared_address(&of_stage[i].empty), consumer_warps);
+        });
     }
 };
 
 // One warp's position in the ring. Every warp steps through the same sequence of stages.
-struct Ring {
+class Ring {
+    static constexpr uint32_t stride = sizeof(RingBarriers) / MOE_MAX_STAGES;
+    const uint32_t first_stage, first_barrier;
+    uint32_t at_stage = first_stage, at_barrier = first_barrier;
+
+  public:
     const moe_ring_shape &shape;
-    const uint32_t memory, barriers;
-    uint32_t slot = 0, parity = 0;
+    uint32_t parity = 0;
 
     MOE_DEVICE Ring(const moe_ring_shape &s, const void *stages, const RingBarriers &b)
-        : shape(s), memory(shared_address(stages)), barriers(shared_address(&b)) {}
-    MOE_DEVICE uint32_t stage() const { return memory + slot * shape.stage_bytes; }
-    MOE_DEVICE uint32_t full() const { return barriers + slot * 16; }
-    MOE_DEVICE uint32_t empty() const { return full() + 8; }
+        : first_stage(uniform(shared_address(stages))), first_barrier(uniform(shared_address(&b))),
+          shape(s) {}
+    MOE_DEVICE uint32_t slot() const { return (at_barrier - first_barrier) / stride; }
+    MOE_DEVICE uint32_t stage() const { return at_stage; }
+    MOE_DEVICE uint32_t full() const { return at_barrier; }
+    MOE_DEVICE uint32_t empty() const { return at_barrier + 8; }
     MOE_DEVICE void wait_full() const { barrier_wait(full(), parity); }
     MOE_DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
     MOE_DEVICE void advance() {
-        const bool wraps = slot + 1 == shape.stages;
-        slot = wraps ? 0 : slot + 1;
-        parity ^= wraps;
+        at_stage += shape.stage_bytes, at_barrier += stride;
+        if (at_barrier == first_barrier + shape.stages * stride)
+            at_stage = first_stage, at_barrier = first_barrier, parity ^= 1;
     }
-    MOE_DEVICE uint32_t previous_slot() const { return (slot ? slot : shape.stages) - 1; }
     MOE_DEVICE uint32_t previous_stage() const {
-        return memory + previous_slot() * shape.stage_bytes;
+        return at_stage + (at_barrier == first_barrier ? shape.stages - 1 : -1) * shape.stage_bytes;
     }
     MOE_DEVICE void release_previous() const {
-        barrier_arrive_warp(barriers + previous_slot() * 16 + 8);
+        barrier_arrive_warp(empty() +
+                            (at_barrier == first_barrier ? shape.stages - 1 : -1) * stride);
     }
 };
 
@@ -70,10 +88,10 @@ struct Queue {
     Item items[depth];
 
     MOE_DEVICE void init(int retiring_warps) {
-        if (threadIdx.x < depth) {
-            barrier_init(shared_address(posted + threadIdx.x), 1);
-            barrier_init(shared_address(retired + threadIdx.x), retiring_warps);
-        }
+        init_barriers(depth, [&](int i) {
+            barrier_init(shared_address(posted + i), 1);
+            barrier_init(shared_address(retired + i), retiring_warps);
+        });
     }
     MOE_DEVICE void post(uint32_t n, const Item &item) {
         barrier_wait(shared_address(retired + n % depth), n / depth % 2 ^ 1);
@@ -119,10 +137,11 @@ struct Copy {
 };
 
 // The deciding warp sends a segment's codes and scales, and with the last step its row terms.
-// `reused` says that other blocks will want the same weights; `before` is called with each step.
+// They land on the barrier `landing` bytes past the stage's full barrier. `reused` says that other
+// blocks will want the same weights; `before` is called with each step.
 template <class Engine, class Before>
 MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert, const Segment &s,
-                               bool reused, Before before) {
+                               uint32_t landing, bool reused, Before before) {
     const moe_gpu_layout &layout = bank.layout;
     const moe_gemm_layout &gemm = layout.gemm[s.gemm];
     const uint32_t pairs = moe_tile_pairs(&gemm, s.tile);
@@ -140,7 +159,7 @@ MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert,
         const uint32_t stage = ring.stage(),
                        scale_bytes = clock.tick() ? pairs * layout.record_bytes : 0;
         ring.wait_empty();
-        Engine::fetch(ring.full(), reused, {codes, stage, pairs * layout.step_bytes},
+        Engine::fetch(ring.full() + landing, reused, {codes, stage, pairs * layout.step_bytes},
                       {scales, stage + ring.shape.scales, scale_bytes},
                       {terms, stage + ring.shape.row_terms,
                        step + 1 == s.end ? pairs * layout.term_bytes : 0});
@@ -150,48 +169,18 @@ MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert,
     }
 }
 
-// A thread's side of an expanding codec, over one segment.
-template <class Codec>
-class Expander {
-    const moe_gpu_layout &layout;
-    const Seat &seat;
-    ScaleClock clock;
-    Codec codec;
-    typename Codec::Codes codes[2];
-
-  public:
-    MOE_DEVICE Expander(const moe_gpu_layout &l, const Seat &place, const Segment &s)
-        : layout(l), seat(place), clock(l, s) {}
-
-    // Takes the next step's codes and scales from the ring's current stage.
-    MOE_DEVICE void read(const Ring &ring) {
-#pragma unroll
-        for (int block = 0; block < 2; block++)
-            codes[block] =
-                Codec::load(ring.stage() + seat.pair * Codec::step_bytes, seat.thread, block);
-        if (clock.tick())
-            codec.load_scales(layout,
-                              ring.stage() + ring.shape.scales + seat.pair * layout.record_bytes,
-                              seat.quad());
-    }
-    MOE_DEVICE void expand(int block, Fragments &a) const {
-        codec.expand(layout, codes[block], block, a);
-    }
-};
-
 // A thread's rows' scales and biases, by 2 x block + upper.
 struct RowTerms {
     float scale[4] = {1.0f, 1.0f, 1.0f, 1.0f}, bias[4] = {};
 
-    // Reads them from the stage that Engine::multiply left held, and releases it.
-    MOE_DEVICE RowTerms(const Ring &ring, const moe_gpu_layout &layout, const Seat &seat) {
-        const uint32_t table = ring.previous_stage() + ring.shape.row_terms +
-                               seat.pair * layout.term_bytes + seat.quad() * 16;
+    // Reads them from the stage that a segment's product left held.
+    MOE_DEVICE RowTerms(const Ring &ring, const moe_gpu_layout &layout, int pair, int quad) {
+        const uint32_t table =
+            ring.previous_stage() + ring.shape.row_terms + pair * layout.term_bytes + quad * 16;
         if (layout.row_scales)
             load_shared_floats(table, scale);
         if (layout.biases)
             load_shared_floats(table + layout.term_bytes - MOE_FLOAT_TABLE, bias);
-        ring.release_previous();
     }
     MOE_DEVICE float apply(int block, int upper, float sum) const {
         return fmaf(sum, scale[2 * block + upper], bias[2 * block + upper]);
@@ -203,16 +192,20 @@ MOE_DEVICE uint32_t token_scale_offset(int token) {
     return (token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2) * 4;
 }
 
+MOE_DEVICE float block_scale(const Ring &ring, uint32_t stage, const moe_gpu_layout &layout,
+                             int pair, int block) {
+    return layout.record_bytes
+               ? __uint_as_float(load_shared_1(stage + ring.shape.scales + pair * 16 + block * 4))
+               : 1.0f;
+}
+
 // Tensor cores keep only about 13 bits of an FP8 sum. So each step starts from zero, and is added
 // here in F32, times its weight and token scales.
 template <int N, int Size>
 MOE_DEVICE void promote(const Ring &ring, const moe_gpu_layout &layout, const Seat &seat, int block,
                         const float (&step)[N / 2], float (&sums)[Size]) {
     const uint32_t stage = ring.stage();
-    const float weight_scale =
-        layout.record_bytes
-            ? __uint_as_float(load_shared_1(stage + ring.shape.scales + seat.pair * 16 + block * 4))
-            : 1.0f;
+    const float weight_scale = block_scale(ring, stage, layout, seat.pair, block);
 #pragma unroll
     for (int first = 0; first < N / 2; first += 8) {
         float scales[4];

@@ -29,7 +29,7 @@ int32_t moe_tile_rows(const moe_gpu_layout *layout, int64_t mean_rows, int64_t m
     const int32_t in_flight = 96 * 1024;
     const int64_t usual = mean_rows + (int64_t)(4.0 * sqrt((double)mean_rows));
     const int32_t fewest_stages = (int32_t)moe_max(2, moe_min(4, bytes / (48 * 1024)));
-    int32_t rows = (int32_t)moe_min(limit, moe_round_up(most_rows, 16));
+    int32_t rows = (int32_t)moe_min(limit, moe_round_up(most_rows, most_rows > 64 ? 64 : 16));
     for (; rows > 16; rows -= 16) {
         const int32_t stages = moe_ring_for(layout, rows, bytes).stages;
         if (stages >= fewest_stages &&

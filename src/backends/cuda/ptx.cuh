@@ -20,12 +20,30 @@ MOE_DEVICE T uniform(T value) {
     return __shfl_sync(all_lanes, value, 0);
 }
 
+// Keeps a value in a register. The compiler would rather recompute it, from a slow special one.
+MOE_DEVICE uint32_t opaque(uint32_t value) {
+    return __shfl_sync(all_lanes, value, lane_id());
+}
+
+// For a whole warp to call together.
 MOE_DEVICE int warp_id() {
     return uniform(threadIdx.x / 32);
 }
 
 MOE_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// True in one lane of the warp, which calls it together.
+MOE_DEVICE bool elected() {
+#if __CUDA_ARCH__ >= 900
+    uint32_t chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(chosen));
+    return chosen;
+#else
+    return lane_id() == 0;
+#endif
 }
 
 // ---- Programmatic dependent launch ----
@@ -58,7 +76,7 @@ MOE_DEVICE void barrier_arrive(uint32_t barrier) {
 // One arrival for the whole warp, after all its lanes' earlier accesses.
 MOE_DEVICE void barrier_arrive_warp(uint32_t barrier) {
     __syncwarp();
-    if (lane_id() == 0)
+    if (elected())
         barrier_arrive(barrier);
 }
 
@@ -80,6 +98,12 @@ MOE_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
 template <int Id, int Threads>
 MOE_DEVICE void sync_threads() {
     asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
+}
+
+// Counts towards a sync_threads without waiting for it.
+template <int Id, int Threads>
+MOE_DEVICE void arrive_threads() {
+    asm volatile("bar.arrive %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
 }
 
 // ---- Counters in global memory ----
@@ -139,6 +163,16 @@ MOE_DEVICE void wait_for_copies() {
 // Safe before wait_for_predecessor, since L2 is coherent.
 MOE_DEVICE void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+MOE_DEVICE void prefetch_to_l1(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+MOE_DEVICE void store_hinted(void *to, uint32_t low, uint32_t high, uint64_t policy) {
+    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(low),
+                 "r"(high), "l"(policy)
+                 : "memory");
 }
 
 // ---- Shared memory ----

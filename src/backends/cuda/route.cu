@@ -1,29 +1,43 @@
-// Routes every token, and counts each local expert's rows.
+// Routes every token and counts each local expert's rows. Further blocks meanwhile convert the
+// hidden states for the banks that cannot gather them as they are.
+#include "backends/cuda/convert.cuh"
 #include "backends/cuda/routing.cuh"
 
 namespace moe {
 namespace {
 
-// A warp to a token. The atomics order an expert's rows differently from run to run, which no
-// result depends on: a row's arithmetic is the same wherever it stands.
+constexpr int warps = MOE_ROUTE_THREADS / 32;
+
+// The atomics order an expert's rows differently from run to run, which no result depends on: a
+// row's arithmetic is the same wherever it stands.
+MOE_DEVICE void route_token(const moe_route_params &p, int token, void *scratch) {
+    const bool recorded = p.slots.expert && lane_id() < p.slots.top_k;
+    const int slot = token * p.slots.top_k + lane_id();
+    const Picker picker(p.choice, token);
+    const int id = picker.choose(scratch), expert = local_expert(id, p.first_expert, p.experts);
+    const uint32_t rank = recorded && expert >= 0 ? take_ticket(p.counters->rows[expert]) : 0;
+    const float weight = picker.weigh(id, true);
+    if (recorded)
+        p.slots.expert[slot] = expert, p.slots.weight[slot] = weight, p.slots.rank[slot] = rank;
+}
+
+// A warp for each token, then one for each span of each token to convert.
 __global__ void __launch_bounds__(MOE_ROUTE_THREADS)
     route(const __grid_constant__ moe_route_params p) {
     extern __shared__ __align__(16) uint8_t scratch[];
+    const uint32_t warp = warp_id(), item = blockIdx.x * warps + warp, tokens = p.states.tokens;
+    const uint32_t spans = (p.states.width + MOE_SPAN - 1) / MOE_SPAN;
+    const uint32_t row = (item - tokens) / spans, span = (item - tokens) % spans,
+                   token = row % tokens;
     let_successor_start();
     wait_for_predecessor();
-    const int token = blockIdx.x * (MOE_ROUTE_THREADS / 32) + warp_id();
-    if (token >= p.tokens)
-        return;
-    const Pick pick =
-        pick_experts(p.choice, token, p.first_expert, p.experts,
-                     scratch + warp_id() * moe_routing_bytes(p.choice.routing.experts), true);
-    if (!p.slots.expert || lane_id() >= p.slots.top_k)
-        return;
-    const int slot = token * p.slots.top_k + lane_id();
-    p.slots.expert[slot] = pick.id;
-    p.slots.weight[slot] = pick.weight;
-    if (pick.id >= 0)
-        p.slots.rank[slot] = atomicAdd(p.counters->rows[pick.id], 1);
+    if (item < tokens) {
+        route_token(p, item, scratch + warp * moe_routing_bytes(p.choice.routing.experts));
+    } else if (row / tokens < p.conversions) {
+        const moe_token_rows &to = p.converted[row / tokens];
+        convert(to.bank, p.states, token, span * MOE_SPAN, 0, 1.0f,
+                to.rows + int64_t{token} * to.row_bytes);
+    }
 }
 
 } // namespace

@@ -6,12 +6,6 @@
 
 namespace moe {
 
-// Lane j < k holds a token's j-th expert; the others hold id -1.
-struct Pick {
-    int id;
-    float weight;
-};
-
 MOE_DEVICE float warp_sum(float value) {
 #pragma unroll
     for (int offset = 16; offset; offset /= 2)
@@ -19,23 +13,67 @@ MOE_DEVICE float warp_sum(float value) {
     return value;
 }
 
-// Lane l owns experts l, l + 32 and so on.
+// Lane l owns experts l, l + 32 and so on. One warp runs this alone on a decode step's critical
+// path, so its loops take eight of them at a time, to overlap their latencies.
 class WarpRouter {
+    static constexpr int batch = 8;
     const moe_routing &routing;
+    const void *logits;
+    const moe_dtype dtype;
     const int lane = lane_id(), padded = (routing.experts + 31) / 32 * 32;
     uint32_t *const keys, *const spare = keys + padded, *const lanes = spare + padded;
+    float peak = 0.0f, total = 0.0f; // of softmax
 
-    // How many of `count` keys go before the one at `index`.
+    MOE_DEVICE float logit(int e) const { return load_float(logits, dtype, e); }
+
+    // Calls body(expert, its logit) for the lane's experts, and for some past the last.
+    template <class Body>
+    MOE_DEVICE void for_logits(Body body) const {
+#pragma unroll 1
+        for (int first = lane; first < padded; first += 32 * batch) {
+            float values[batch];
+#pragma unroll
+            for (int i = 0; i < batch; i++)
+                values[i] = logit(min(first + 32 * i, routing.experts - 1));
+#pragma unroll
+            for (int i = 0; i < batch; i++)
+                body(first + 32 * i, values[i]);
+        }
+    }
+
+    MOE_DEVICE void prepare_softmax() {
+        if (routing.scoring != MOE_SOFTMAX)
+            return;
+        peak = -INFINITY;
+        for_logits([&](int, float value) { peak = fmaxf(peak, value); });
+        peak = moe_rank_value(__reduce_max_sync(all_lanes, moe_rank_key(peak)));
+        for_logits(
+            [&](int e, float value) { total += e < routing.experts ? expf(value - peak) : 0.0f; });
+        total = warp_sum(total);
+    }
+
+    // How many keys go before the one at `index`, in a list that zeros pad to a multiple of 4.
     static MOE_DEVICE int rank_of(const uint32_t *list, int count, int index) {
         const uint32_t key = list[index];
         int rank = 0;
 #pragma unroll 4
-        for (int i = 0; i < count; i++)
-            rank += list[i] > key || (list[i] == key && i < index);
+        for (int i = 0; i < count; i += 4) {
+            const uint4 four = *reinterpret_cast<const uint4 *>(list + i);
+            rank += (four.x > key - (i < index)) + (four.y > key - (i + 1 < index)) +
+                    (four.z > key - (i + 2 < index)) + (four.w > key - (i + 3 < index));
+        }
         return rank;
     }
 
-    MOE_DEVICE void drop_groups() const {
+    MOE_DEVICE void pad(uint32_t *list, int count) const {
+        if (lane < (-count & 3))
+            list[count + lane] = 0;
+        __syncwarp();
+    }
+
+    // Returns the best of the lane's keys that are left.
+    MOE_DEVICE uint32_t drop_groups() const {
+        __syncwarp();
         const int members = routing.experts / routing.groups;
         for (int g = lane; g < routing.groups; g += 32) {
             uint32_t first = 0, second = 0;
@@ -51,24 +89,24 @@ class WarpRouter {
                            ? first
                            : moe_rank_key(moe_rank_value(first) + moe_rank_value(second));
         }
-        __syncwarp();
+        pad(spare, routing.groups);
         uint32_t dropped = 0; // bit i: group 32 i + lane
         for (int g = lane; g < routing.groups; g += 32)
             dropped |= uint32_t{rank_of(spare, routing.groups, g) >= routing.kept_groups} << g / 32;
+        uint32_t best = 0;
+#pragma unroll 4
         for (int e = lane; e < padded; e += 32) {
             const int g = min(e / members, routing.groups - 1);
             if (__shfl_sync(all_lanes, dropped, g % 32) >> g / 32 & 1)
                 keys[e] = 0;
+            best = max(best, keys[e]);
         }
+        return best;
     }
 
     // The k-th largest of the lanes' own best keys is a floor for the k best of all, and leaves
     // few more than k candidates, which are then ranked by counting.
-    MOE_DEVICE int select() const {
-        uint32_t best = 0;
-#pragma unroll 4
-        for (int e = lane; e < padded; e += 32)
-            best = max(best, keys[e]);
+    MOE_DEVICE int select(uint32_t best) const {
         lanes[lane] = best;
         __syncwarp();
         int above = 0;
@@ -80,15 +118,23 @@ class WarpRouter {
         const uint32_t floor =
             max(1U, __reduce_min_sync(all_lanes, above < routing.top_k ? best : ~0U));
         int count = 0;
-        for (int e = lane; e < padded; e += 32) {
-            const uint32_t key = keys[e], kept = __ballot_sync(all_lanes, key >= floor);
-            const int at = count + __popc(kept & ((1U << lane) - 1));
+#pragma unroll 1
+        for (int first = lane; first < padded; first += 32 * batch) {
+            uint32_t own[batch];
+#pragma unroll
+            for (int i = 0; i < batch; i++)
+                own[i] = first + 32 * i < padded ? keys[first + 32 * i] : 0;
             __syncwarp();
-            if (key >= floor)
-                keys[at] = key, spare[at] = e;
-            count += __popc(kept);
+#pragma unroll
+            for (int i = 0; i < batch; i++) {
+                const uint32_t kept = __ballot_sync(all_lanes, own[i] >= floor);
+                const int at = count + __popc(kept & ((1U << lane) - 1));
+                if (own[i] >= floor)
+                    keys[at] = own[i], spare[at] = first + 32 * i;
+                count += __popc(kept);
+            }
         }
-        __syncwarp();
+        pad(keys, count);
         uint32_t *chosen = lanes + 32;
         for (int c = lane; c < count; c += 32) {
             const int rank = rank_of(keys, count, c);
@@ -99,74 +145,61 @@ class WarpRouter {
         return lane < routing.top_k ? static_cast<int>(chosen[lane]) : -1;
     }
 
-    template <class Logit>
-    MOE_DEVICE float sparsemixer_score(Logit logit, int id) const {
+    MOE_DEVICE float sparsemixer_score(int id) const {
         float score = 0.0f;
         uint32_t taken = 0; // bit i: expert 32 i + lane
         for (int j = 0; j < routing.top_k; j++) {
             const int winner = __shfl_sync(all_lanes, id, j);
-            float total = 0.0f;
+            float sum = 0.0f;
             for (int e = lane; e < routing.experts; e += 32)
                 if (!(taken >> e / 32 & 1))
-                    total += moe_sparsemixer_term(logit(e), logit(winner), routing.noise);
-            total = warp_sum(total);
-            score = lane == j ? 1.0f / total : score;
+                    sum += moe_sparsemixer_term(logit(e), logit(winner), routing.noise);
+            sum = warp_sum(sum);
+            score = lane == j ? 1.0f / sum : score;
             taken |= uint32_t{winner % 32 == lane} << winner / 32;
         }
         return score;
     }
 
   public:
-    // `scratch` is moe_routing_bytes of shared memory.
-    MOE_DEVICE WarpRouter(const moe_routing &r, void *scratch)
-        : routing(r), keys(static_cast<uint32_t *>(scratch)) {}
+    // `scratch` is moe_routing_bytes of shared memory, used by choose alone.
+    MOE_DEVICE WarpRouter(const moe_choice &c, int64_t token, void *scratch)
+        : routing(c.routing), logits(static_cast<const uint8_t *>(c.logits) +
+                                     token * c.routing.experts * moe_dtype_size(c.logits_dtype)),
+          dtype(c.logits_dtype), keys(static_cast<uint32_t *>(scratch)) {}
 
-    MOE_DEVICE Pick route(const void *logits, moe_dtype dtype, int64_t token) const {
-        const auto logit = [&](int e) {
-            return load_float(logits, dtype, token * routing.experts + e);
+    // Lane j < k gets the token's j-th expert, and the others -1.
+    MOE_DEVICE int choose() {
+        uint32_t best = 0;
+        const auto set_key = [&](int e, float value) {
+            const uint32_t key = e < routing.experts ? moe_rank_key(value) : 0;
+            best = max(best, key);
+            if (e < padded)
+                keys[e] = key;
         };
-        const bool by_score = moe_ranks_scores(&routing);
-        // Loads go out eight at a time, since their latency is most of a decode step's routing.
-        uint32_t top = 0;
-        for (int first = lane; first < padded; first += 256) {
-            float values[8], biases[8];
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                const int e = min(first + 32 * i, routing.experts - 1);
-                values[i] = logit(e);
-                biases[i] = routing.selection_bias ? routing.selection_bias[e] : 0.0f;
-            }
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                const int e = first + 32 * i;
-                const uint32_t key = e < routing.experts ? moe_rank_key(values[i]) : 0;
-                top = max(top, key);
-                if (e < padded)
-                    keys[e] = key, spare[e] = __float_as_uint(biases[i]);
-            }
+        if (moe_ranks_scores(&routing)) {
+            if (routing.selection_bias && lane * 32 < routing.experts)
+                prefetch_to_l1(routing.selection_bias + lane * 32);
+            prepare_softmax();
+            for_logits([&](int e, float value) {
+                const float bias = routing.selection_bias
+                                       ? routing.selection_bias[min(e, routing.experts - 1)]
+                                       : 0.0f;
+                set_key(e, moe_score(routing.scoring, value, peak, total) + bias);
+            });
+        } else {
+            for_logits(set_key);
         }
-        float peak = 0.0f, total = 0.0f;
-        if (routing.scoring == MOE_SOFTMAX) {
-            peak = moe_rank_value(__reduce_max_sync(all_lanes, top));
-#pragma unroll 4
-            for (int e = lane; e < routing.experts; e += 32)
-                total += expf(moe_rank_value(keys[e]) - peak);
-            total = warp_sum(total);
-        }
-        for (int e = lane; by_score && e < routing.experts; e += 32)
-            keys[e] =
-                moe_rank_key(moe_score(routing.scoring, moe_rank_value(keys[e]), peak, total) +
-                             __uint_as_float(spare[e]));
-        __syncwarp();
-        if (routing.groups > 1)
-            drop_groups();
+        return select(routing.groups > 1 ? drop_groups() : best);
+    }
 
-        const int id = select();
+    MOE_DEVICE float weigh(int id) {
+        prepare_softmax();
         float score = routing.scoring == MOE_SPARSEMIXER
-                          ? sparsemixer_score(logit, id)
+                          ? sparsemixer_score(id)
                           : moe_score(routing.scoring, logit(max(id, 0)), peak, total);
         score = id < 0 ? 0.0f : score;
-        return {id, moe_final_weight(&routing, max(id, 0), score, warp_sum(score))};
+        return moe_final_weight(&routing, max(id, 0), score, warp_sum(score));
     }
 };
 
@@ -174,29 +207,41 @@ MOE_DEVICE float shared_weight(const float *gate_logits, int64_t token) {
     return gate_logits ? moe_sigmoid(gate_logits[token]) : 1.0f;
 }
 
-// A token's experts, from wherever the call has them, with ids counted from `first_expert` and -1
-// for one that is not here. Writes the call's ids_out and weights_out if `report`.
-MOE_DEVICE Pick pick_experts(const moe_choice &c, int64_t token, int first_expert, int experts,
-                             void *scratch, bool report) {
+// One warp's view of a token's experts, one to a lane, from wherever the call has them.
+class Picker {
+    const moe_choice &c;
+    const int64_t token, slot = token * c.routing.top_k + lane_id();
     const bool active = lane_id() < c.routing.top_k;
-    const int64_t slot = token * c.routing.top_k + lane_id();
-    int64_t id = -1;
-    float weight = 0.0f;
-    if (c.logits) {
-        const Pick pick = WarpRouter(c.routing, scratch).route(c.logits, c.logits_dtype, token);
-        id = pick.id, weight = pick.weight;
+
+  public:
+    MOE_DEVICE Picker(const moe_choice &choice, int64_t t) : c(choice), token(t) {}
+
+    // The expert's id, or -1.
+    MOE_DEVICE int choose(void *scratch) const {
+        if (c.logits)
+            return WarpRouter(c, token, scratch).choose();
+        const int64_t id = !active ? -1 : c.ids ? moe_load_id(c.ids, c.ids_dtype, slot) : 0;
+        return id >= 0 && id < MOE_MAX_EXPERTS ? static_cast<int>(id) : -1;
+    }
+
+    // The weight of what choose gave. Writes the call's ids_out and weights_out if `report`.
+    MOE_DEVICE float weigh(int id, bool report) const {
+        if (!c.logits)
+            return !active ? 0.0f
+                   : c.ids ? load_float(c.weights, c.weights_dtype, slot)
+                           : shared_weight(c.gate_logits, token);
+        const float weight = WarpRouter(c, token, nullptr).weigh(id);
         if (report && active && c.ids_out)
-            c.ids_out[slot] = pick.id;
+            c.ids_out[slot] = id;
         if (report && active && c.weights_out)
             c.weights_out[slot] = weight;
-    } else if (active && c.ids) {
-        id = moe_load_id(c.ids, c.ids_dtype, slot);
-        weight = load_float(c.weights, c.weights_dtype, slot);
-    } else if (active) {
-        id = 0, weight = shared_weight(c.gate_logits, token);
+        return weight;
     }
-    const bool here = id >= first_expert && id < first_expert + experts;
-    return {here ? static_cast<int>(id) - first_expert : -1, weight};
+};
+
+// An id counted from this rank's first expert, or -1 for one that is not here.
+MOE_DEVICE int local_expert(int id, int first_expert, int experts) {
+    return id >= first_expert && id < first_expert + experts ? id - first_expert : -1;
 }
 
 } // namespace moe

@@ -1,19 +1,13 @@
 // Hopper's engine: bulk copies, and wgmma by one warpgroup for each pair of row blocks.
 #pragma once
 
+#include "backends/cuda/hopper/tall_fp8.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
-#include "backends/cuda/pipeline.cuh"
+#include "backends/cuda/weights.cuh"
 
 namespace moe {
 
 class Hopper {
-    static MOE_DEVICE bool elected() {
-        uint32_t chosen;
-        asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
-                     : "=r"(chosen));
-        return chosen;
-    }
-
     static MOE_DEVICE void bulk_copy(const Copy &c, uint32_t barrier, bool reused) {
         // What createpolicy gives for evict_normal and evict_first with a fraction of 1.
         const uint64_t policy = reused ? 0x1000000000000000 : 0x12f0000000000000;
@@ -21,12 +15,6 @@ class Hopper {
                      ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(c.to),
                      "l"(c.from), "r"(c.bytes), "r"(barrier), "l"(policy)
                      : "memory");
-    }
-
-    static MOE_DEVICE void wait_for_stage(const Ring &ring, bool gathered) {
-        ring.wait_full();
-        if (gathered)
-            order_with_engine();
     }
 
     // Issues one step of one block, with both operands in shared memory.
@@ -98,29 +86,38 @@ class Hopper {
                                              const Seat &seat, const Segment &s, bool gathered,
                                              float (&sums)[2][Size]) {
         constexpr Operands types = Codec::bf16 ? Operands::bf16_registers : Operands::f16_registers;
-        Expander<Codec> expander(layout, seat, s);
-        Fragments a[2];
+        Expander<Codec> weights(ring, layout, seat, s);
+        typename Codec::Codes codes;
+        uint32_t a[2][4][4];
+        const auto expand = [&](int block) {
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                weights.expand(codes, block, j, a[block][j]);
+            pin(a[block]);
+        };
         const auto start_step = [&] {
             wait_for_stage(ring, gathered);
-            expander.read(ring);
-            expander.expand(0, a[0]);
+            codes = weights.read_codes(ring.stage());
+            weights.read_scales(ring.stage());
+            expand(0);
         };
         const auto issue = [&](int block, bool add) {
             const uint32_t b = descriptor(ring.stage() + ring.shape.tokens);
-            pin(a[block]);
             wgmma_fence();
 #pragma unroll
-            for (int j = 0; j < 4; j++)
+            for (int j = 0; j < 4; j++) {
+                const uint32_t *f = a[block][j];
                 Wgmma<N>::template issue<types>(sums[block], add || j, b + j * descriptor_step,
-                                                a[block][j][0], a[block][j][1], a[block][j][2],
-                                                a[block][j][3]);
+                                                f[0], f[1], f[2], f[3]);
+            }
             wgmma_commit();
         };
         start_step();
 #pragma unroll 1
         for (int step = s.first;; step++) {
+            const uint32_t empty = ring.empty();
             issue(0, step > s.first);
-            expander.expand(1, a[1]);
+            expand(1);
             issue(1, step > s.first);
             ring.advance();
             wgmma_wait<1>();
@@ -129,7 +126,7 @@ class Hopper {
             wgmma_wait<0>();
             if (step + 1 == s.end)
                 break;
-            ring.release_previous();
+            barrier_arrive_warp(empty);
         }
     }
 
@@ -139,6 +136,10 @@ class Hopper {
     static constexpr int tile_rows = Codec::fp8       ? 128
                                      : Codec::expands ? 160
                                                       : 192;
+    // Beyond this, FP8 tokens become the M side.
+    template <class Codec>
+    static constexpr int swapped_rows = Codec::fp8 ? 80 : tile_rows<Codec>;
+    using Tall = TallFp8;
     static constexpr int fetch_arrivals = 1;
 
     static MOE_DEVICE void take_registers() {
@@ -148,9 +149,8 @@ class Hopper {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     }
 
-    // Orders threads' accesses to shared memory before those of bulk copies and wgmma.
     static MOE_DEVICE void order_with_engine() {
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        fence_async_proxy();
     }
 
     // By a whole warp, which thereby makes its arrivals on `barrier`.

@@ -4,7 +4,7 @@
 // shared memory is K-major with the 128-byte swizzle, and named by its descriptor's low word.
 #pragma once
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/pipeline.cuh"
 
 namespace moe {
 
@@ -14,6 +14,18 @@ MOE_DEVICE uint32_t descriptor(uint32_t address) {
 
 // A descriptor grows by this much for each instruction along K.
 constexpr uint32_t descriptor_step = 32 >> 4;
+
+// Orders threads' accesses to shared memory before those of bulk copies and wgmma.
+MOE_DEVICE void fence_async_proxy() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// `gathered` says that threads' copies wrote part of the stage.
+MOE_DEVICE void wait_for_stage(const Ring &ring, bool gathered) {
+    ring.wait_full();
+    if (gathered)
+        fence_async_proxy();
+}
 
 MOE_DEVICE void wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -1,0 +1,183 @@
+// FP8 tiles with many tokens, which run unswapped: each warpgroup multiplies 64 tokens (M) by both
+// pairs (N), one after the other.
+//
+// A thread then holds two tokens rather than many, so promotion needs no loads and no extra
+// multiplies, and a token's largest activation is two shuffles away. Every sum goes through the
+// same operations as in a swapped tile.
+#pragma once
+
+#include "backends/cuda/epilogue.cuh"
+#include "backends/cuda/hopper/wgmma.cuh"
+
+namespace moe {
+
+class TallFp8 {
+    const moe_grouped_params &p;
+    const moe_gpu_layout &layout = p.bank.layout;
+    const Task &task;
+    // The thread's tokens are this one and the eighth after it.
+    const int token = threadIdx.x / 32 * 16 + lane_id() / 4, column = lane_id() % 4;
+    float sums[2][64];
+
+    // Row `upper` of `block` in quad 8 w + 2 column + c of a pair, for the thread's token u.
+    MOE_DEVICE float &sum(int pair, int u, int w, int c, int block, int upper) {
+        return sums[pair][block * 32 + w * 8 + upper * 4 + u * 2 + c];
+    }
+
+    // Output i of the four (gated) or eight consecutive ones that those quads hold.
+    template <bool Gated>
+    MOE_DEVICE float &output(int pair, int u, int w, int i) {
+        return Gated ? sum(pair, u, w, i / 2, 0, i % 2) : sum(pair, u, w, i / 4, i / 2 % 2, i % 2);
+    }
+
+    MOE_DEVICE int first_output(bool gated, int pair, int w) const {
+        return moe_output_row(gated, 2 * task.tile + pair, 8 * w + 2 * column, 0, 0);
+    }
+
+    MOE_DEVICE bool has_pair(int pair) const {
+        return 2 * task.tile + pair < layout.gemm[task.gemm].pairs;
+    }
+
+    // Leaves the last stage held.
+    MOE_DEVICE void multiply(Ring &ring) {
+        const int steps = layout.gemm[task.gemm].steps, first_token = warp_id() / 4 * 64;
+        float partial[64] = {};
+        clear<128>(sums);
+        __builtin_assume(steps > 0);
+#pragma unroll 1
+        for (int step = 0; step < steps; step++) {
+            wait_for_stage(ring, task.gemm == MOE_GEMM_UP);
+            const uint32_t stage = ring.stage();
+            const uint32_t a = descriptor(stage + ring.shape.tokens + first_token * MOE_STEP_BYTES);
+            ring.advance();
+#pragma unroll
+            for (int pair = 0; pair < 2; pair++) {
+                const uint32_t b = descriptor(stage + pair * Fp8::step_bytes);
+                pin<64>(partial);
+                wgmma_fence();
+#pragma unroll
+                for (int j = 0; j < 4; j++)
+                    Wgmma<128>::issue<Operands::e4m3>(partial, j, b + j * descriptor_step,
+                                                      a + j * descriptor_step);
+                wgmma_commit();
+                float scales[2][2]; // by block and token
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    const uint32_t own = stage + ring.shape.token_scales +
+                                         token_scale_offset(token) + i % 2 * token_scale_offset(8);
+                    scales[i / 2][i % 2] = __fmul_rn(__uint_as_float(load_shared_1(own)),
+                                                     block_scale(ring, stage, layout, pair, i / 2));
+                }
+                wgmma_wait<0>();
+                pin<64>(partial);
+                if (pair == 1 && step + 1 < steps)
+                    ring.release_previous();
+#pragma unroll
+                for (int i = 0; i < 64; i++)
+                    sums[pair][i] = fmaf(partial[i], scales[i / 32][i / 2 % 2], sums[pair][i]);
+            }
+        }
+    }
+
+    MOE_DEVICE void apply_terms(const Ring &ring) {
+        if (layout.term_bytes) {
+#pragma unroll
+            for (int q = 0; q < 16; q++) {
+                const int pair = q / 8, w = q / 2 % 4, c = q % 2;
+                const RowTerms terms(ring, layout, pair, 8 * w + 2 * column + c);
+#pragma unroll
+                for (int i = 0; i < 8; i++) {
+                    float &value = sum(pair, i / 4, w, c, i / 2 % 2, i % 2);
+                    value = terms.apply(i / 2 % 2, i % 2, value);
+                }
+            }
+        }
+        ring.release_previous();
+    }
+
+    // Quantizes and stores one step of the second product: both pairs if gated, else `first_pair`.
+    template <bool Gated>
+    MOE_DEVICE void store_step(int first_pair, float fixed) {
+        constexpr int pairs = Gated ? 2 : 1, run = Gated ? 4 : 8;
+        const int step = first_output(Gated, first_pair, 0) / MOE_STEP_BYTES;
+        const int64_t first_row = int64_t{step} * p.rows.capacity + task.first_row;
+        if (!has_pair(first_pair))
+            return;
+#pragma unroll
+        for (int u = 0; u < 2; u++) {
+            float values[32];
+#pragma unroll
+            for (int i = 0; i < 32; i++)
+                values[i] = output<Gated>(first_pair + i / (32 / pairs), u, i / run % 4, i % run);
+            const float scale = input_scale(values, fixed), inverse = __frcp_rn(scale);
+            const int row = token + 8 * u;
+            if (row >= task.rows)
+                continue;
+            if (column == 0)
+                p.rows.h_scales[first_row + row] = scale;
+#pragma unroll
+            for (int i = 0; i < 32; i += run) {
+                const int byte = first_output(Gated, first_pair + i / (32 / pairs), i / run % 4) %
+                                 MOE_STEP_BYTES;
+                auto *to = reinterpret_cast<uint32_t *>(p.rows.h + first_row * MOE_STEP_BYTES +
+                                                        moe_swizzled(row, byte));
+                if constexpr (Gated)
+                    *to = pack_e4m3(values + i, inverse);
+                else
+                    *reinterpret_cast<uint2 *>(to) = {pack_e4m3(values + i, inverse),
+                                                      pack_e4m3(values + i + 4, inverse)};
+            }
+        }
+    }
+
+    MOE_DEVICE void finish_up(float fixed) {
+        if (!layout.gated) {
+#pragma unroll
+            for (int i = 0; i < 128; i++)
+                sums[i / 64][i % 64] = squared_relu(sums[i / 64][i % 64]);
+            store_step<false>(0, fixed);
+            return store_step<false>(1, fixed);
+        }
+        with_gated_activation(p.bank.activation, [&](auto activation) {
+#pragma unroll
+            for (int i = 0; i < 64; i++)
+                sums[i / 32][i % 32] = activation(sums[i / 32][i % 32], sums[i / 32][i % 32 + 32]);
+        });
+        // A last tile's missing pair multiplied stale memory, and pads the step that is read.
+        if (!has_pair(1)) {
+#pragma unroll
+            for (int i = 0; i < 32; i++)
+                sums[1][i] = 0.0f;
+        }
+        store_step<true>(0, fixed);
+    }
+
+    MOE_DEVICE void finish_down() {
+#pragma unroll
+        for (int q = 0; q < 16; q++) {
+            const int u = q / 8, pair = q / 4 % 2, w = q % 4, row = token + 8 * u;
+            float values[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                values[i] = output<false>(pair, u, w, i);
+            uint8_t *to = p.rows.y + int64_t{task.first_row + row} * p.rows.y_bytes +
+                          2 * first_output(false, pair, w);
+            if (row < task.rows && has_pair(pair))
+                *reinterpret_cast<Halves<8> *>(to) = Halves<8>::pack(Fp8::Half::dtype, values);
+        }
+    }
+
+  public:
+    MOE_DEVICE TallFp8(const moe_grouped_params &params, const Task &t) : p(params), task(t) {}
+
+    MOE_DEVICE void run(Ring &ring, float fixed_scale) {
+        multiply(ring);
+        apply_terms(ring);
+        if (task.gemm == MOE_GEMM_UP)
+            finish_up(fixed_scale);
+        else
+            finish_down();
+    }
+};
+
+} // namespace moe

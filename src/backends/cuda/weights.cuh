@@ -1,0 +1,74 @@
+// Weights on their way from a stage into A fragments.
+#pragma once
+
+#include "backends/cuda/mma.cuh"
+#include "backends/cuda/pipeline.cuh"
+
+namespace moe {
+
+// A thread's side of an expanding codec, over one segment.
+template <class Codec>
+class Expander {
+    const moe_gpu_layout &layout;
+    const int quad;
+    const uint32_t codes_offset, record_offset;
+    ScaleClock clock;
+    Codec codec;
+
+  public:
+    using Codes = typename Codec::Codes;
+
+    MOE_DEVICE Expander(const Ring &ring, const moe_gpu_layout &l, const Seat &seat,
+                        const Segment &s)
+        : layout(l), quad(seat.quad()),
+          codes_offset(seat.pair * Codec::step_bytes + seat.thread * 16),
+          record_offset(ring.shape.scales + seat.pair * l.record_bytes), clock(l, s) {}
+
+    MOE_DEVICE Codes read_codes(uint32_t stage) const { return Codec::load(stage + codes_offset); }
+    // Once for each step, in order.
+    MOE_DEVICE void read_scales(uint32_t stage) {
+        if (clock.tick())
+            codec.load_scales(layout, stage + record_offset, quad);
+    }
+    MOE_DEVICE void expand(const Codes &codes, int block, int j, uint32_t (&fragment)[4]) const {
+#pragma unroll
+        for (int r = 0; r < 4; r++)
+            fragment[r] = codec.expand(codes, block, j, r);
+    }
+};
+
+// The same for weights that need no expanding, where products take them from registers.
+template <class Codec>
+class FragmentLoader {
+    const uint32_t offset;
+
+  public:
+    struct Codes {
+        uint32_t fragments[2][4][4];
+    };
+
+    MOE_DEVICE FragmentLoader(const Ring &, const moe_gpu_layout &, const Seat &seat,
+                              const Segment &)
+        : offset(moe_swizzled(seat.pair * MOE_PAIR_ROWS + seat.thread / 32 * 16 + seat.thread % 16,
+                              seat.thread / 16 % 2 * 16)) {}
+
+    MOE_DEVICE Codes read_codes(uint32_t stage) const {
+        Codes codes;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            load_matrices(stage + (offset ^ i / 2 * 32) + i % 2 * Codec::step_bytes / 2,
+                          codes.fragments[i % 2][i / 2]);
+        return codes;
+    }
+    MOE_DEVICE void read_scales(uint32_t) {}
+    MOE_DEVICE void expand(const Codes &codes, int block, int j, uint32_t (&fragment)[4]) const {
+#pragma unroll
+        for (int r = 0; r < 4; r++)
+            fragment[r] = codes.fragments[block][j][r];
+    }
+};
+
+template <class Codec>
+using WeightReader = std::conditional_t<Codec::expands, Expander<Codec>, FragmentLoader<Codec>>;
+
+} // namespace moe
