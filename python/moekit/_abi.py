@@ -18,7 +18,6 @@ INTEGERS = {dtype: code for dtype, code in DTYPES.items() if not dtype.is_floati
 FROM_HIDDEN, FROM_LOGITS, FROM_IDS = range(3)
 ROWS, _, GPTQ, GPTQ_V2, AWQ = range(5)
 UNQUANTIZED, DYNAMIC, STATIC = range(3)
-SHARED_EXPERT = -1
 
 
 def _each(kind: type, names: str) -> list[tuple[str, Any]]:

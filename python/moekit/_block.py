@@ -18,11 +18,12 @@ from ._describe import (
     device_facts,
     float_code,
     opened,
+    plain_encoding,
     requested,
     verdicts,
 )
 from ._layer import Layer, refuse_to_save
-from ._matrix import expect_shape, expert_of, unquantized
+from ._matrix import Expert, expect_shape, expert_of, unquantized
 
 
 class MoE(torch.nn.Module):
@@ -106,7 +107,7 @@ class MoE(torch.nn.Module):
         expect_shape("gate_up", gate_up, experts, features * (1 + gated), width)
         desc = _abi.Desc(
             dtype=float_code(dtype or down.dtype, "dtype" if dtype else "down"),
-            weights=unquantized("down", down[0]).encoding(),
+            weights=plain_encoding(down.dtype),
             scoring=_abi.SCORINGS.code(scoring),
             group_scoring=_abi.GROUP_SCORINGS.code(group_scoring),
             activation=_abi.ACTIVATIONS.code(activation),
@@ -128,9 +129,12 @@ class MoE(torch.nn.Module):
 
         made = Layer(requested(desc, options), down.device if device is None else device)
         made.set_router(weight=router, selection_bias=selection_bias)
-        for e in filter(made.holds, range(experts)):
+
+        def expert(e: int) -> Expert:
             first = unquantized(f"gate_up[{e}]", gate_up[e])
-            made.set_expert(e, expert_of(first, unquantized(f"down[{e}]", down[e]), gated))
+            return expert_of(first, unquantized(f"down[{e}]", down[e]), gated)
+
+        made.set_experts(expert)
         return cls(made)
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Tensor:

@@ -116,18 +116,18 @@ class Layer:
     def holds(self, expert: int) -> bool:
         return bool(lib.moe_layer_holds(self.handle, expert))
 
-    def set_expert(self, expert: int, matrices: Expert) -> None:
-        desc, shared = self.desc, expert == _abi.SHARED_EXPERT
-        features = desc.shared_intermediate_size if shared else desc.intermediate_size
+    def set_experts(self, expert: Callable[[int], Expert]) -> None:
+        """Asks for the routed experts that this rank holds, one at a time."""
+        features, encoding = self.desc.intermediate_size, self.desc.weights
         shapes = (features, self.width), (features, self.width), (self.width, features)
-        encoding = desc.shared_weights if shared else desc.weights
-        alive: list[Tensor] = []
         with self.setting_up() as stream:
-            records = [
-                matrix and _fitted(matrix, shape, encoding).record(self.device, alive)
-                for matrix, shape in zip(matrices, shapes, strict=True)
-            ]
-            check(lib.moe_layer_set_expert(self.handle, expert, *records, stream))
+            for e in filter(self.holds, range(self.desc.num_experts)):
+                alive: list[Tensor] = []
+                records = [
+                    matrix and _fitted(matrix, shape, encoding).record(self.device, alive)
+                    for matrix, shape in zip(expert(e), shapes, strict=True)
+                ]
+                check(lib.moe_layer_set_expert(self.handle, e, *records, stream))
 
     def set_router(self, **arrays: Tensor | None) -> None:
         """The arrays have the types and shapes that moe_router gives."""

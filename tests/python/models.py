@@ -1,7 +1,12 @@
-"""Tiny random models."""
+"""Tiny random models, and ways to run them."""
 
+import json
+import urllib.request
+
+import tokenizers
 import torch
 import transformers
+from servers import direct
 
 import moekit
 
@@ -44,6 +49,7 @@ FAMILIES = {
     },
     "llama4_text": dict(LOCAL, num_experts_per_tok=1, intermediate_size_mlp=64),
 }
+PROMPT = "w5 w17 w40 w9"
 TOKENS = torch.randint(3, 128, (2, 12), generator=torch.Generator().manual_seed(1))
 
 
@@ -60,6 +66,9 @@ def build(family, dtype=torch.bfloat16, implementation="eager", **changes):
         for name, parameter in model.named_parameters():
             if name.endswith("proj_bias"):
                 parameter.normal_(std=0.3)
+            # ERNIE's router starts as zeros, and devices break its ties differently.
+            elif name.endswith("gate.weight") and not parameter.any():
+                parameter.normal_(std=0.08)
     return model.eval()
 
 
@@ -91,3 +100,23 @@ def distance(given, expected, share=1.0):
     In 16 bits, rounding sends an odd token to another expert, so tests ask for most and not all.
     """
     return float(((given - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(share))
+
+
+def save_tokenizer(folder):
+    """Each word, w0 to w127, is a token."""
+    vocabulary = {f"w{i}": i for i in range(SMALL["vocab_size"])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="w2", pad_token="w0", chat_template=template
+    ).save_pretrained(folder)
+
+
+def ask(url, model, route, **body):
+    body = json.dumps({"model": str(model), "max_tokens": 5, "temperature": 0, **body}).encode()
+    request = urllib.request.Request(
+        f"{url}/v1/{route}", body, {"Content-Type": "application/json"}
+    )
+    with direct.open(request, timeout=120) as response:
+        return json.load(response)["choices"][0]

@@ -13,7 +13,6 @@ BENCH = Path(__file__).parents[2] / "bench"
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(script, *arguments):
-        monkeypatch.syspath_prepend(BENCH)
         monkeypatch.setattr(sys, "argv", [script, *arguments])
         assert not runpy.run_path(BENCH / script)["main"]()
         return capsys.readouterr().out

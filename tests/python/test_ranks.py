@@ -21,4 +21,5 @@ def test_two_ranks_match_one(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command = [*launcher, "--local-addr=127.0.0.1", Path(__file__).with_name("ranks.py"), *folders]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     subprocess.run(command, env=environment, check=True, timeout=300)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from transformers.integrations.moe import _default_apply_gate
 
 from .. import _abi
 from .._block import MoE, fused_experts
-from .._describe import float_code, requested
+from .._describe import float_code, plain_encoding, requested
 from .._layer import Layer
 from .._matrix import Expert, expert_of, unquantized
 from .._report import kernel_and_format, say
@@ -122,8 +122,7 @@ def describe(host: Any, down: torch.Size, encoding: _abi.Encoding | None = None)
         activation=_abi.ACTIVATIONS.code(activation),
         activation_alpha=alpha,
         activation_limit=limit,
-        weights=encoding
-        or _abi.Encoding(_abi.FORMATS.code("f16" if dtype == torch.half else "bf16")),
+        weights=encoding or plain_encoding(dtype),
     )
 
 
@@ -134,12 +133,6 @@ def make_layer(
     first_rank = {"expert_parallel": (0, shard_of(host).expert_ranks)}
     layer = Layer(requested(desc, {**options, **first_rank}), device)
     layer.ids_kernel()
-    return layer
-
-
-def fill(layer: Layer, expert: Callable[[int], Expert]) -> Layer:
-    for e in filter(layer.holds, range(layer.desc.num_experts)):
-        layer.set_expert(e, expert(e))
     return layer
 
 
@@ -158,7 +151,9 @@ def pack_tensors(host: Any, tensors: Mapping[str, Tensor], options: Mapping[str,
         return expert_of(first, down, host.has_gate, not host.is_concatenated)
 
     down = tensors["down_proj"]
-    return fill(make_layer(host, describe(host, down.shape), down.device, options), expert)
+    layer = make_layer(host, describe(host, down.shape), down.device, options)
+    layer.set_experts(expert)
+    return layer
 
 
 def release(host: Module, device: torch.device) -> None:

@@ -12,8 +12,7 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .. import _abi
-from .._describe import Options, describe, opened, requested
+from .._describe import Options, configured_encoding, requested
 from .._layer import Layer
 from .._report import announce
 from .._stored import Scheme
@@ -167,13 +166,12 @@ class Loader(HfQuantizer):
     def _pack_stored(self, host: Any, device: torch.device, stored: StoredExperts) -> Layer:
         first = _hosts.shard_of(host).first_expert
         layer = self._whole_layer(host, device, stored.expert(host, first)[2].encoding())
-        return _hosts.fill(layer, lambda e: stored.expert(host, first + e))
+        layer.set_experts(lambda e: stored.expert(host, first + e))
+        return layer
 
     def _pack_dummy(self, host: Any, device: torch.device, seed: int) -> Layer:
-        encoding: _abi.Encoding | None = None
-        if self.scheme.method:
-            with opened(self.quantization_config._model) as checkpoint:
-                encoding = describe(checkpoint, None, None)[0].weights
+        model = self.quantization_config._model
+        encoding = configured_encoding(model) if self.scheme.method else None
         layer = self._whole_layer(host, device, encoding)
         layer.load_dummy(seed)
         return layer
