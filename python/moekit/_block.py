@@ -161,6 +161,11 @@ class MoE(torch.nn.Module):
         return self._layer.route(source, hidden_states is None)
 
     @property
+    def hidden_size(self) -> int:
+        """The last dimension of hidden states: for experts in a latent space, its width."""
+        return self._layer.width
+
+    @property
     def calls(self) -> int:
         """How often Python has run the experts. Replays of a CUDA graph do not count."""
         return self._layer.calls

@@ -194,7 +194,7 @@ def test_explain_a_block():
 
 def test_dummy_weights_need_only_a_config(device):
     block = moekit.MoE.from_checkpoint(QWEN, dummy=True, device=device, tensor_parallel=(0, 48))
-    output = block(torch.randn(3, 2048, device=device, dtype=torch.bfloat16))
+    output = block(torch.randn(3, block.hidden_size, device=device, dtype=torch.bfloat16))
     assert output.isfinite().all() and output.any()
     with pytest.raises(OSError):
         moekit.MoE.from_checkpoint(QWEN, tensor_parallel=(0, 48))
