@@ -25,6 +25,11 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS)
     const int spans = (p.states.width + 255) / 256, lane = lane_id(), k = p.slots.top_k;
     const uint32_t item = blockIdx.x * (MOE_HELPER_THREADS / 32) + warp_id();
     const int token = item / spans, col = item % spans * 256 + lane * 8;
+    // With rows to sum, the predecessor is a grouped kernel, which let this one start only once
+    // dispatch had finished. So the slots can be read while it still runs.
+    const bool held = p.y && lane < k && token < p.states.tokens, inside = col < p.states.width;
+    const int own_row = held ? __ldcg(p.slots.row + token * k + lane) : -1;
+    const float own_weight = held && p.weighted ? __ldcg(p.slots.weight + token * k + lane) : 1.0f;
     let_successor_start();
     wait_for_predecessor();
     for (int e = threadIdx.x; blockIdx.x == 0 && e < p.experts; e += MOE_HELPER_THREADS)
@@ -32,9 +37,6 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS)
     if (token >= p.states.tokens)
         return;
 
-    const bool held = p.y && lane < k, inside = col < p.states.width;
-    const int own_row = held ? p.slots.row[token * k + lane] : -1;
-    const float own_weight = held && p.weighted ? p.slots.weight[token * k + lane] : 1.0f;
     float sums[8] = {};
     for (int first = 0; first < k; first += batch) {
         Halves<8> y[batch];

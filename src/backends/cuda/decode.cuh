@@ -7,8 +7,7 @@
 // part writes its output.
 #pragma once
 
-#include "backends/cuda/activation.cuh"
-#include "backends/cuda/decode_plan.cuh"
+#include "backends/cuda/decode_stager.cuh"
 #include "backends/cuda/warp_product.cuh"
 
 namespace moe {
@@ -16,7 +15,8 @@ namespace decoding {
 
 // The warps after the consumers.
 enum { deciding_warp = consumer_warps, first_stager };
-constexpr int stagers = MOE_DECODE_THREADS / 32 - first_stager;
+constexpr int stagers = MOE_DECODE_STAGERS;
+static_assert(MOE_DECODE_THREADS == 32 * (first_stager + stagers));
 static_assert(MOE_DECODE_TOKENS <= consumer_warps, "a consumer warp routes each token");
 
 struct Control {
@@ -25,7 +25,7 @@ struct Control {
     RingBarriers ring, landed;
     Queue<Chunk> queue;
     Groups groups;
-    bool finishes[consumer_threads];
+    Division::Parts whole[32]; // of the tiles that this block is to write out; else no parts
 };
 static_assert(sizeof(Control) <= MOE_DECODE_CONTROL);
 constexpr uint32_t landing = sizeof(RingBarriers);
@@ -62,76 +62,6 @@ MOE_DEVICE void decide(const moe_decode_params &p, Ring ring, Control &control, 
     }
 }
 
-// Writes one step of a group's tokens into the ring, with `count` columns to a lane.
-template <class Codec>
-struct Stager {
-    static constexpr int count = Codec::fp8 ? 4 : 2;
-    const moe_decode_params &p;
-    const Groups &groups;
-    const Division &up;
-    int group, col;
-
-    MOE_DEVICE void read_input(int token, int position, float (&values)[count]) const {
-        load_columns<count>(p.states.hidden, token, p.states.width, col,
-                            input_order(p.bank, groups.expert[group]))
-            .unpack(p.states.dtype, values);
-#pragma unroll
-        for (float &value : values)
-            value *= p.bank.weight_on_input ? groups.weight[token][position] : 1.0f;
-    }
-
-    // The activation is computed here, by each reader, once the sums are whole.
-    MOE_DEVICE void read_h(int token, int position, float (&values)[count]) const {
-        const bool gated = p.bank.layout.gated;
-        const int quad = gated ? col / 2 : col / 4, tile = quad / 64;
-        float4 sums[count / 2] = {};
-        if (quad / MOE_QUADS < p.bank.layout.gemm[MOE_GEMM_UP].pairs) {
-            const PartialSums partial = {p, MOE_GEMM_UP};
-            const int slot = token * p.choice.routing.top_k + position;
-            // An ungated tile has a lane's four columns in one quad, and the second goes unused.
-            partial.add_up<count / 2, 8>(slot, token, tile, quad % 64,
-                                         up.parts(group * up.tiles + tile), sums);
-        }
-        if (gated)
-            return with_gated_activation(p.bank.activation, [&](auto activation) {
-#pragma unroll
-                for (int q = 0; q < count / 2; q++) {
-                    values[2 * q] = activation(sums[q].x, sums[q].z);
-                    values[2 * q + 1] = activation(sums[q].y, sums[q].w);
-                }
-            });
-        const float four[4] = {sums[0].x, sums[0].y, sums[0].z, sums[0].w};
-#pragma unroll
-        for (int i = 0; i < count; i++)
-            values[i] = squared_relu(count == 2 && col % 4 ? four[(i + 2) % 4] : four[i]);
-    }
-
-    MOE_DEVICE void stage(const Ring &ring, int gemm) const {
-        const int lane = lane_id();
-        const int own = lane < MOE_DECODE_TOKENS ? groups.position[group][lane] : 0;
-        const float fixed = Codec::fp8 ? static_scale(p.bank, groups.expert[group], gemm) : 0.0f;
-        for (uint32_t members = __ballot_sync(all_lanes, own); members; members &= members - 1) {
-            const int token = __ffs(members) - 1, position = __shfl_sync(all_lanes, own, token) - 1;
-            float values[count];
-            if (gemm == MOE_GEMM_UP)
-                read_input(token, position, values);
-            else
-                read_h(token, position, values);
-            ring.wait_empty();
-            const uint32_t to = ring.stage() + ring.shape.tokens + moe_swizzled(token, 4 * lane);
-            if constexpr (Codec::fp8) {
-                const float scale = input_scale(values, fixed);
-                store_shared(to, pack_e4m3(values, __frcp_rn(scale)));
-                if (lane == 0)
-                    store_shared(ring.stage() + ring.shape.token_scales + token_scale_offset(token),
-                                 __float_as_uint(scale));
-            } else {
-                store_shared(to, Codec::Half::pack(values[0], values[1]));
-            }
-        }
-    }
-};
-
 // The last block to get here is past every use of the counters.
 MOE_DEVICE void leave_counters_clean(moe_counters *counters) {
     if (add_acquire_release(counters->blocks_done, 1) + 1 == gridDim.x)
@@ -149,22 +79,27 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
         control.queue.retire(n);
         const Division up(p.bank.layout, MOE_GEMM_UP, control.groups.count);
         const Division division(p.bank.layout, chunk.gemm, control.groups.count);
-        if (chunk.gemm == MOE_GEMM_DOWN) {
-            if (stager == stagers - 1)
-                wait_for_count(p.counters->chunks_done, up.chunks());
-            sync_threads<2, 32 * stagers>();
-        }
+        const uint32_t ups = up.chunks();
+        bool waiting = chunk.gemm == MOE_GEMM_DOWN;
+        const auto wait_for_ups = [&] {
+            if (waiting && stager == stagers - 1)
+                wait_for_count(p.counters->chunks_done, ups);
+            if (waiting)
+                sync_threads<2, 32 * stagers>();
+            waiting = false;
+        };
         division.for_segments(chunk.index, [&](int group, const Segment &s, bool) {
             for (int step = s.first; step < s.end; step++, ring.advance()) {
                 if (!(own_slots >> ring.slot() & 1))
                     continue;
-                const int col = (step * 32 + lane_id()) * Stager<Codec>::count;
-                Stager<Codec>{p, control.groups, up, group, col}.stage(ring, s.gemm);
-                Engine::order_with_engine();
+                Stager<Codec>(p, control.groups, s.gemm, group, step).stage(ring, up, wait_for_ups);
+                if constexpr (Codec::fp8)
+                    Engine::order_with_engine();
                 barrier_wait(ring.full() + landing, ring.parity);
                 barrier_arrive_warp(ring.full());
             }
         });
+        wait_for_ups();
         if (chunk.gemm == MOE_GEMM_DOWN)
             break;
     }
@@ -180,8 +115,10 @@ MOE_DEVICE void write_output(const moe_decode_params &p, int tile, Division::Par
         const int index = token * p.bank.layout.gemm[MOE_GEMM_DOWN].tiles * 64 + col / 4;
         const float4 more = p.addend ? reinterpret_cast<const float4 *>(p.addend)[index] : float4{};
         float4 sum[1] = {};
+        const PartialSums partial = {p, MOE_GEMM_DOWN};
         if (parts.count)
-            PartialSums{p, MOE_GEMM_DOWN}.add_up<1, 17>(token, token, tile, quad, parts, sum);
+            partial.load_heads(token, tile, quad, sum);
+        partial.add_tails<1, 17>(token, quad, parts, sum);
         const float values[4] = {sum->x + more.x, sum->y + more.y, sum->z + more.z,
                                  sum->w + more.w};
         if (p.sums)
@@ -192,29 +129,45 @@ MOE_DEVICE void write_output(const moe_decode_params &p, int tile, Division::Par
     }
 }
 
-// Counts this chunk's part of each tile that it touched, and writes out those that are now whole.
-MOE_DEVICE void finish_tiles(const moe_decode_params &p, Control &control, const Division &down) {
-    const uint32_t begin = down.begin(blockIdx.x), end = down.begin(blockIdx.x + 1);
+// Up to 32 of the tiles that this block's chunk of the second product has a part in, one to a lane.
+// The first such batch is worked out ahead, to keep its divisions off the critical path.
+struct Touched {
+    uint32_t first = 0, count = 0; // `count` takes in later batches too
+    Division::Parts parts = {};
+
+    Touched() = default;
+    MOE_DEVICE Touched(const Division &down, uint32_t skipped) {
+        const uint32_t begin = down.begin(blockIdx.x), end = down.begin(blockIdx.x + 1);
+        if (begin == end)
+            return;
+        first = begin / down.sum_steps() + skipped;
+        count = (end - 1) / down.sum_steps() + 1 - first;
+        if (lane_id() < count)
+            parts = down.parts(first + lane_id());
+    }
+};
+
+// Counts this block's part of each tile, and writes out those that are now whole.
+MOE_DEVICE void finish_tiles(const moe_decode_params &p, Control &control, const Division &down,
+                             Touched touched) {
     // With no expert here, nothing was multiplied and the output is still to be written.
-    uint32_t first = blockIdx.x * ((down.tiles + gridDim.x - 1) / gridDim.x);
-    uint32_t stop = min(down.tiles, first + (down.tiles + gridDim.x - 1) / gridDim.x);
-    if (down.groups && begin == end)
-        return;
-    if (down.groups)
-        first = begin / down.sum_steps(), stop = (end - 1) / down.sum_steps() + 1;
-    for (; first < stop; first += consumer_threads) {
-        const uint32_t tile = first + threadIdx.x;
-        const uint32_t parts = down.groups && tile < stop ? down.parts(tile).count : 1;
+    for (uint32_t tile = blockIdx.x; !down.groups && tile < down.tiles; tile += gridDim.x)
+        write_output(p, tile, {});
+    for (uint32_t done = 32; touched.count; touched = Touched(down, done), done += 32) {
         sync_threads<1, consumer_threads>();
-        const bool whole =
-            parts == 1 || add_acquire_release(p.counters->tile_parts + tile, 1) + 1 == parts;
-        if (whole && parts > 1)
-            p.counters->tile_parts[tile] = 0;
-        control.finishes[threadIdx.x] = whole;
+        if (threadIdx.x < min(touched.count, 32U)) {
+            uint32_t *counter = p.counters->tile_parts + touched.first + threadIdx.x;
+            const bool whole = add_acquire_release(counter, 1) + 1 == touched.parts.count;
+            if (whole)
+                *counter = 0;
+            control.whole[threadIdx.x] = whole ? touched.parts : Division::Parts{};
+        }
         sync_threads<1, consumer_threads>();
-        for (uint32_t t = first; t < min(stop, first + consumer_threads); t++)
-            if (control.finishes[t - first])
-                write_output(p, t, down.groups ? down.parts(t) : Division::Parts{});
+        for (uint32_t t = 0; t < min(touched.count, 32U); t++)
+            if (control.whole[t].count)
+                write_output(p, touched.first + t, control.whole[t]);
+        if (touched.count <= 32)
+            break;
     }
 }
 
@@ -281,9 +234,10 @@ MOE_DEVICE void consume(const moe_decode_params &p, Ring ring, Control &control,
             sync_threads<1, consumer_threads>();
         }
         const Division division(p.bank.layout, gemm, uniform(control.groups.count));
+        const Touched touched = gemm == MOE_GEMM_DOWN ? Touched(division, 0) : Touched();
         consume_chunk<Engine, Codec>(p, ring, control.groups, division, chunk);
         if (gemm == MOE_GEMM_DOWN)
-            return finish_tiles(p, control, division);
+            return finish_tiles(p, control, division, touched);
         sync_threads<1, consumer_threads>();
         if (threadIdx.x == consumer_threads - 1)
             add_release(p.counters->chunks_done, 1);
@@ -292,16 +246,11 @@ MOE_DEVICE void consume(const moe_decode_params &p, Ring ring, Control &control,
 
 // Inputs that were written long ago have left L2.
 MOE_DEVICE void prefetch_inputs(const moe_decode_params &p) {
-    const int64_t offset = (threadIdx.x * int64_t{gridDim.x} + blockIdx.x) * 128;
-    const auto prefetch = [&](const void *array, int width, moe_dtype dtype) {
-        if (array && offset < int64_t(p.states.tokens * moe_dtype_size(dtype)) * width)
-            prefetch_line(static_cast<const uint8_t *>(array) + offset);
-    };
-    prefetch(p.states.hidden, p.states.width, p.states.dtype);
-    prefetch(p.choice.logits, p.choice.routing.experts, p.choice.logits_dtype);
-    prefetch(p.choice.routing.selection_bias, p.choice.routing.experts / p.states.tokens, MOE_F32);
-    prefetch(p.choice.ids, p.choice.routing.top_k, p.choice.ids_dtype);
-    prefetch(p.choice.weights, p.choice.routing.top_k, p.choice.weights_dtype);
+    const int64_t line = threadIdx.x * gridDim.x + blockIdx.x;
+    if (line * 64 < p.states.tokens * p.states.width)
+        prefetch_line(static_cast<const uint16_t *>(p.states.hidden) + line * 64);
+    if (threadIdx.x / 32 < p.states.tokens)
+        Picker(p.choice, threadIdx.x / 32).prefetch();
 }
 
 } // namespace decoding

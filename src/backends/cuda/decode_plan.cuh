@@ -116,16 +116,21 @@ struct PartialSums {
         return reinterpret_cast<float4 *>(p.tails[gemm]) + (chunk * p.states.tokens + token) * 64;
     }
 
-    // Adds up the parts of `Count` neighbouring quads. Their loads go out `Batch` parts at a time,
-    // because this is on the critical path and each round costs a trip to L2.
-    template <int Count, int Batch>
-    MOE_DEVICE void add_up(int owner, int token, int tile, int quad, Division::Parts parts,
-                           float4 (&sums)[Count]) const {
-        const float4 *later = tail(parts.first + 1, token) + quad;
-        const int stride = p.states.tokens * 64;
+    // A sum of `Count` neighbouring quads is its head plus its tails.
+    template <int Count>
+    MOE_DEVICE void load_heads(int owner, int tile, int quad, float4 (&sums)[Count]) const {
 #pragma unroll
         for (int q = 0; q < Count; q++)
             sums[q] = __ldcg(head(owner, tile) + quad + q);
+    }
+
+    // Loads go out `Batch` parts at a time: this is on the critical path, and each round costs a
+    // trip to L2.
+    template <int Count, int Batch>
+    MOE_DEVICE void add_tails(int token, int quad, Division::Parts parts,
+                              float4 (&sums)[Count]) const {
+        const float4 *later = tail(parts.first + 1, token) + quad;
+        const int stride = p.states.tokens * 64;
         for (int left = parts.count - 1; left > 0; left -= Batch, later += Batch * stride) {
             float4 loaded[Batch * Count];
 #pragma unroll

@@ -183,8 +183,8 @@ class Epilogue {
 #pragma unroll
             for (int c = 0; c < 2; c++)
                 if (token(j, c) < task.rows)
-                    store_hinted(first + (8 * j + c) * p.rows.y_bytes, halves(0, j, c),
-                                 halves(1, j, c), p.y_policy);
+                    *reinterpret_cast<uint2 *>(first + (8 * j + c) * p.rows.y_bytes) = {
+                        halves(0, j, c), halves(1, j, c)};
         });
     }
 };

@@ -124,7 +124,7 @@ MOE_DEVICE void gather_input(const moe_grouped_params &p, Ring &ring, const Task
             if ((j == 2 || j % 4 == 0) && j * pass >= rows)
                 break;
             if (j * pass + row < rows)
-                copy_16(to + j * pass * MOE_STEP_BYTES, from + source[j], bytes);
+                gather_16(to + j * pass * MOE_STEP_BYTES, from + source[j], bytes);
         }
 #pragma unroll
         for (int j = 0; j < scaled; j++)

@@ -179,10 +179,10 @@ static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank 
         .sums = shared ? b->shared_sums : NULL,
         .counters = r->counters,
     };
-    params.ring = moe_ring_for(&params.bank.layout, MOE_DECODE_TOKENS,
-                               device->shared_memory - MOE_DECODE_CONTROL);
-    params.in_flight = (int32_t)moe_min(params.ring.stages,
-                                        moe_ceil_div(64 * 1024, 2 * params.bank.layout.step_bytes));
+    params.ring = moe_decode_ring(&params.bank.layout, device->shared_memory - MOE_DECODE_CONTROL);
+    params.in_flight = moe_decode_in_flight(&params.bank.layout, &params.ring,
+                                            r->states.tokens * params.choice.routing.top_k,
+                                            device->multiprocessors);
     return launch(r, kernels_for(engine, &params.bank.layout)->decode,
                   extent(device->multiprocessors, 1), MOE_DECODE_THREADS,
                   params.ring.stages * params.ring.stage_bytes + MOE_DECODE_CONTROL, &params);
@@ -202,7 +202,6 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
     const moe_bank_buffers *buffers = shared ? &r->buffers.shared : &r->buffers.routed;
     moe_grouped_params p = {.bank = moe_gpu_bank_of(bank), .rows = buffers->rows};
     const moe_gpu_layout *layout = &p.bank.layout;
-    p.y_policy = (uint64_t[]){0x1000000000000000, 0x12f0000000000000, 0x14f0000000000000}[0];
     const moe_gemm_kernels *kernels = kernels_for(engine, layout);
     const int control =
         MOE_GROUPED_CONTROL + (layout->codec == MOE_CODEC_FP8 ? MOE_FP8_CONTROL : 0);
@@ -213,9 +212,9 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
     p.rows.tile_rows =
         moe_tile_rows(layout, mean_rows, r->states.tokens, kernels->tile_rows, ring_bytes);
     p.rows.full_tiles = p.rows.tile_rows > kernels->swapped_rows;
-    p.ring = moe_ring_for(layout, p.rows.tile_rows, ring_bytes);
+    p.ring = moe_grouped_ring(layout, p.rows.tile_rows, mean_rows, ring_bytes);
     p.lookahead = 32 * 1024 / layout->step_bytes;
-    p.prefetch_bytes = mean_rows >= 2 ? 128 * 1024 : 0;
+    p.prefetch_bytes = mean_rows >= 2 ? 256 * 1024 : 0;
 
     int64_t blocks = model->device.multiprocessors;
     /* The routed experts start beside the shared one, on the multiprocessors that it leaves. */

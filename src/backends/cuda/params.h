@@ -12,6 +12,7 @@ extern "C" {
 enum {
     MOE_DECODE_TOKENS = 8,
     MOE_DECODE_THREADS = 512,
+    MOE_DECODE_STAGERS = 7, /* the warps that bring its tokens */
     MOE_GROUPED_THREADS = 384,
     MOE_ROUTER_THREADS = 512,
     MOE_ROUTE_THREADS = 128,
@@ -166,8 +167,7 @@ typedef struct moe_grouped_params {
     moe_ring_shape ring;
     int32_t lookahead;      /* steps before a tile's end at which the next is claimed */
     int32_t prefetch_bytes; /* of its likely first tile, that a block asks L2 for while it waits */
-    uint64_t y_policy;
-    bool independent; /* of the kernel just before it, which had waited for the dispatch */
+    bool independent;       /* of the kernel just before it, which had waited for the dispatch */
 } moe_grouped_params;
 
 typedef struct moe_combine_params {

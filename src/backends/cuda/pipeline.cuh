@@ -192,11 +192,12 @@ MOE_DEVICE uint32_t token_scale_offset(int token) {
     return (token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2) * 4;
 }
 
-MOE_DEVICE float block_scale(const Ring &ring, uint32_t stage, const moe_gpu_layout &layout,
-                             int pair, int block) {
-    return layout.record_bytes
-               ? __uint_as_float(load_shared_1(stage + ring.shape.scales + pair * 16 + block * 4))
-               : 1.0f;
+MOE_DEVICE float2 block_scales(const Ring &ring, uint32_t stage, const moe_gpu_layout &layout,
+                               int pair) {
+    if (!layout.record_bytes)
+        return {1.0f, 1.0f};
+    const uint2 both = load_shared_2(stage + ring.shape.scales + pair * 16);
+    return {__uint_as_float(both.x), __uint_as_float(both.y)};
 }
 
 // Tensor cores keep only about 13 bits of an FP8 sum. So each step starts from zero, and is added
@@ -205,7 +206,8 @@ template <int N, int Size>
 MOE_DEVICE void promote(const Ring &ring, const moe_gpu_layout &layout, const Seat &seat, int block,
                         const float (&step)[N / 2], float (&sums)[Size]) {
     const uint32_t stage = ring.stage();
-    const float weight_scale = block_scale(ring, stage, layout, seat.pair, block);
+    const float2 both = block_scales(ring, stage, layout, seat.pair);
+    const float weight_scale = block ? both.y : both.x;
 #pragma unroll
     for (int first = 0; first < N / 2; first += 8) {
         float scales[4];

@@ -1,5 +1,10 @@
 #include "backends/cuda/plan.h"
 
+enum {
+    ENOUGH_KIB = 96,         /* of weights in a block's ring, to keep memory busy between tasks */
+    MEMORY_BOUND_ROWS = 192, /* an expert with fewer is read more slowly than it is multiplied */
+};
+
 moe_gpu_bank moe_gpu_bank_of(const moe_bank *bank) {
     return (moe_gpu_bank){.layout = moe_gpu_layout_of(bank),
                           .packed = bank->packed,
@@ -26,7 +31,7 @@ moe_ring_shape moe_ring_for(const moe_gpu_layout *layout, int32_t tokens, int32_
  * are read once, and wider while enough weights stay in flight to cover the memory's latency. */
 int32_t moe_tile_rows(const moe_gpu_layout *layout, int64_t mean_rows, int64_t most_rows,
                       int32_t limit, int32_t bytes) {
-    const int32_t in_flight = 96 * 1024;
+    const int32_t in_flight = ENOUGH_KIB * 1024;
     const int64_t usual = mean_rows + (int64_t)(4.0 * sqrt((double)mean_rows));
     const int32_t fewest_stages = (int32_t)moe_max(2, moe_min(4, bytes / (48 * 1024)));
     int32_t rows = (int32_t)moe_min(limit, moe_round_up(most_rows, most_rows > 64 ? 64 : 16));
@@ -37,6 +42,32 @@ int32_t moe_tile_rows(const moe_gpu_layout *layout, int64_t mean_rows, int64_t m
             break;
     }
     return rows;
+}
+
+/* Where memory is the limit, a deeper ring only lengthens its queues, and costs 1 to 2%. */
+moe_ring_shape moe_grouped_ring(const moe_gpu_layout *layout, int32_t tile_rows, int64_t mean_rows,
+                                int32_t bytes) {
+    moe_ring_shape ring = moe_ring_for(layout, tile_rows, bytes);
+    if (mean_rows < MEMORY_BOUND_ROWS)
+        ring.stages = (int32_t)moe_min(ring.stages, ENOUGH_KIB * 1024 / (2 * layout->step_bytes));
+    return ring;
+}
+
+moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes) {
+    moe_ring_shape ring = moe_ring_for(layout, MOE_DECODE_TOKENS, bytes);
+    /* So that the stagers take strict turns. */
+    if (ring.stages > MOE_DECODE_STAGERS)
+        ring.stages -= ring.stages % MOE_DECODE_STAGERS;
+    return ring;
+}
+
+/* About 32 KB a block saturates an H100's memory, and more only lengthens the queues in front of
+ * everything else. One large stage at a time leaves gaps, which matter more in a long run. */
+int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape *ring,
+                             int32_t slots, int32_t blocks) {
+    const int64_t stages = moe_ceil_div(32 * 1024, 2LL * layout->step_bytes);
+    const bool long_run = slots * layout->expert_bytes / blocks > 768 * 1024;
+    return (int32_t)moe_min(ring->stages, moe_max(stages, 1 + long_run));
 }
 
 static moe_preparation preparation_of(const moe_bank *bank, const moe_gpu_layout *layout) {

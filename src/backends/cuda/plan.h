@@ -15,6 +15,14 @@ moe_ring_shape moe_ring_for(const moe_gpu_layout *layout, int32_t tokens, int32_
 int32_t moe_tile_rows(const moe_gpu_layout *layout, int64_t mean_rows, int64_t most_rows,
                       int32_t limit, int32_t bytes);
 
+moe_ring_shape moe_grouped_ring(const moe_gpu_layout *layout, int32_t tile_rows, int64_t mean_rows,
+                                int32_t bytes);
+moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes);
+
+/* The most stages that a decode block should be loading at once. */
+int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape *ring,
+                             int32_t slots, int32_t blocks);
+
 /* A bank's part of the grouped path's workspace. */
 typedef struct moe_bank_buffers {
     moe_rows rows;

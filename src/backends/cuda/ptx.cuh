@@ -100,12 +100,6 @@ MOE_DEVICE void sync_threads() {
     asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
 }
 
-// Counts towards a sync_threads without waiting for it.
-template <int Id, int Threads>
-MOE_DEVICE void arrive_threads() {
-    asm volatile("bar.arrive %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
-}
-
 // ---- Counters in global memory ----
 
 MOE_DEVICE void add_release(uint32_t *counter, uint32_t value) {
@@ -140,8 +134,12 @@ MOE_DEVICE void wait_for_count(const uint32_t *counter, uint32_t count) {
 
 // ---- Asynchronous copies by threads ----
 
-// Copies `bytes` (16 or 0) and fills the rest of 16 with zeros.
-MOE_DEVICE void copy_16(uint32_t to, const void *from, uint32_t bytes = 16) {
+MOE_DEVICE void copy_16(uint32_t to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Copies `bytes` (16 or 0) and fills the rest of 16 with zeros. L2 fetches the next step's too.
+MOE_DEVICE void gather_16(uint32_t to, const void *from, uint32_t bytes) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(bytes)
                  : "memory");
@@ -167,12 +165,6 @@ MOE_DEVICE void prefetch_line(const void *address) {
 
 MOE_DEVICE void prefetch_to_l1(const void *address) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
-MOE_DEVICE void store_hinted(void *to, uint32_t low, uint32_t high, uint64_t policy) {
-    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(low),
-                 "r"(high), "l"(policy)
-                 : "memory");
 }
 
 // ---- Shared memory ----

@@ -30,6 +30,8 @@ __global__ void __launch_bounds__(MOE_ROUTE_THREADS)
     const uint32_t row = (item - tokens) / spans, span = (item - tokens) % spans,
                    token = row % tokens;
     let_successor_start();
+    if (item < tokens)
+        Picker(p.choice, item).prefetch();
     wait_for_predecessor();
     if (item < tokens) {
         route_token(p, item, scratch + warp * moe_routing_bytes(p.choice.routing.experts));

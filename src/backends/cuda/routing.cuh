@@ -216,6 +216,19 @@ class Picker {
   public:
     MOE_DEVICE Picker(const moe_choice &choice, int64_t t) : c(choice), token(t) {}
 
+    // Asks L2 for what choose and weigh will read, which is safe before wait_for_predecessor.
+    MOE_DEVICE void prefetch() const {
+        const auto fetch = [](const void *array, int64_t row, int count, moe_dtype dtype) {
+            const int bytes = count * moe_dtype_size(dtype);
+            if (array && lane_id() * 128 < bytes)
+                prefetch_line(static_cast<const uint8_t *>(array) + row * bytes + lane_id() * 128);
+        };
+        fetch(c.logits, token, c.routing.experts, c.logits_dtype);
+        fetch(c.routing.selection_bias, 0, c.routing.experts, MOE_F32);
+        fetch(c.ids, token, c.routing.top_k, c.ids_dtype);
+        fetch(c.weights, token, c.routing.top_k, c.weights_dtype);
+    }
+
     // The expert's id, or -1.
     MOE_DEVICE int choose(void *scratch) const {
         if (c.logits)

@@ -101,30 +101,29 @@ class Hopper {
             weights.read_scales(ring.stage());
             expand(0);
         };
-        const auto issue = [&](int block, bool add) {
-            const uint32_t b = descriptor(ring.stage() + ring.shape.tokens);
-            wgmma_fence();
-#pragma unroll
-            for (int j = 0; j < 4; j++) {
-                const uint32_t *f = a[block][j];
-                Wgmma<N>::template issue<types>(sums[block], add || j, b + j * descriptor_step,
-                                                f[0], f[1], f[2], f[3]);
-            }
-            wgmma_commit();
-        };
         start_step();
 #pragma unroll 1
-        for (int step = s.first;; step++) {
-            const uint32_t empty = ring.empty();
-            issue(0, step > s.first);
+        for (int left = s.end - s.first, add = 0;; add = 1) {
+            const uint32_t empty = ring.empty(), b = descriptor(ring.stage() + ring.shape.tokens);
+            const auto issue = [&](int block) {
+                wgmma_fence();
+#pragma unroll
+                for (int j = 0; j < 4; j++) {
+                    const uint32_t *f = a[block][j];
+                    Wgmma<N>::template issue<types>(
+                        sums[block], j ? 1 : add, b + j * descriptor_step, f[0], f[1], f[2], f[3]);
+                }
+                wgmma_commit();
+            };
+            issue(0);
             expand(1);
-            issue(1, step > s.first);
+            issue(1);
             ring.advance();
             wgmma_wait<1>();
-            if (step + 1 < s.end)
+            if (--left)
                 start_step();
             wgmma_wait<0>();
-            if (step + 1 == s.end)
+            if (!left)
                 break;
             barrier_arrive_warp(empty);
         }

@@ -38,18 +38,33 @@ class TallFp8 {
         return 2 * task.tile + pair < layout.gemm[task.gemm].pairs;
     }
 
+    MOE_DEVICE void read_scales(const Ring &ring, uint32_t stage, uint32_t own,
+                                float (&scales)[2][2][2]) const {
+        const float tokens[2] = {
+            __uint_as_float(load_shared_1(stage + own)),
+            __uint_as_float(load_shared_1(stage + own + token_scale_offset(8)))};
+        const float2 blocks[2] = {block_scales(ring, stage, layout, 0),
+                                  block_scales(ring, stage, layout, 1)};
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            scales[i / 4][i / 2 % 2][i % 2] =
+                __fmul_rn(tokens[i % 2], i / 2 % 2 ? blocks[i / 4].y : blocks[i / 4].x);
+    }
+
     // Leaves the last stage held.
     MOE_DEVICE void multiply(Ring &ring) {
         const int steps = layout.gemm[task.gemm].steps, first_token = warp_id() / 4 * 64;
         float partial[64] = {};
         clear<128>(sums);
+        const bool gathered = task.gemm == MOE_GEMM_UP;
+        const uint32_t own_scales = ring.shape.token_scales + token_scale_offset(token);
+        wait_for_stage(ring, gathered);
         __builtin_assume(steps > 0);
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
-            wait_for_stage(ring, task.gemm == MOE_GEMM_UP);
-            const uint32_t stage = ring.stage();
+            const uint32_t stage = ring.stage(), empty = ring.empty();
             const uint32_t a = descriptor(stage + ring.shape.tokens + first_token * MOE_STEP_BYTES);
-            ring.advance();
+            float scales[2][2][2]; // by pair, block and token
 #pragma unroll
             for (int pair = 0; pair < 2; pair++) {
                 const uint32_t b = descriptor(stage + pair * Fp8::step_bytes);
@@ -60,21 +75,22 @@ class TallFp8 {
                     Wgmma<128>::issue<Operands::e4m3>(partial, j, b + j * descriptor_step,
                                                       a + j * descriptor_step);
                 wgmma_commit();
-                float scales[2][2]; // by block and token
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    const uint32_t own = stage + ring.shape.token_scales +
-                                         token_scale_offset(token) + i % 2 * token_scale_offset(8);
-                    scales[i / 2][i % 2] = __fmul_rn(__uint_as_float(load_shared_1(own)),
-                                                     block_scale(ring, stage, layout, pair, i / 2));
+                // All else that a step needs is done while a product runs.
+                if (pair == 0) {
+                    read_scales(ring, stage, own_scales, scales);
+                } else {
+                    ring.advance();
+                    if (step + 1 < steps)
+                        wait_for_stage(ring, gathered);
                 }
                 wgmma_wait<0>();
                 pin<64>(partial);
                 if (pair == 1 && step + 1 < steps)
-                    ring.release_previous();
+                    barrier_arrive_warp(empty);
 #pragma unroll
                 for (int i = 0; i < 64; i++)
-                    sums[pair][i] = fmaf(partial[i], scales[i / 32][i / 2 % 2], sums[pair][i]);
+                    sums[pair][i] =
+                        fmaf(partial[i], scales[pair][i / 32][i / 2 % 2], sums[pair][i]);
             }
         }
     }

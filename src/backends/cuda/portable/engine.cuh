@@ -8,7 +8,7 @@ namespace moe {
 class Portable {
     template <int Threads>
     static MOE_DEVICE void copy(int thread, const Copy &c) {
-#pragma unroll 8
+#pragma unroll 1
         for (uint32_t offset = thread * 16; offset < c.bytes; offset += Threads * 16)
             copy_16(c.to + offset, c.from + offset);
     }
@@ -30,7 +30,13 @@ class Portable {
     static MOE_DEVICE void prefetch(const uint8_t *, uint32_t) {}
 
     static MOE_DEVICE void fetch(uint32_t barrier, bool, Copy codes, Copy scales, Copy terms) {
-        copy<32>(lane_id(), codes);
+        // Codes come in multiples of this, which lets one address serve eight copies.
+        constexpr uint32_t piece = 8 * 32 * 16;
+#pragma unroll 1
+        for (uint32_t first = lane_id() * 16; first < codes.bytes; first += piece)
+#pragma unroll
+            for (uint32_t i = 0; i < piece; i += 32 * 16)
+                copy_16(codes.to + first + i, codes.from + first + i);
         copy<32>(lane_id(), scales);
         copy<32>(lane_id(), terms);
         barrier_arrive_after_copies(barrier);
