@@ -65,6 +65,8 @@ typedef struct moe_backend {
 typedef struct moe_fused_routing {
     uint32_t scorings, logit_dtypes; /* sets, as 1 << value */
     int32_t max_tokens;              /* in one pass */
+    /* The most tokens for which it beats the modular kernel on this layer; at least 1. */
+    int32_t (*best_tokens)(const moe_model *model);
 } moe_fused_routing;
 
 typedef struct moe_kernel {

@@ -9,6 +9,7 @@ typedef struct moe_selection {
     moe_model model;              /* its banks are sized, and have no memory yet */
     const moe_kernel *modular;    /* NULL if the user named a monolithic kernel */
     const moe_kernel *monolithic; /* or NULL */
+    int32_t fused_tokens;         /* up to which it is preferred */
     const moe_backend *backend;
 } moe_selection;
 

@@ -114,11 +114,13 @@ static void consider(const moe_kernel *kernel, const moe_model *model, moe_selec
         selection->model = *model;
         selection->backend = kernel->backend;
         *(kernel->monolithic ? &selection->monolithic : &selection->modular) = kernel;
+        if (kernel->monolithic)
+            selection->fused_tokens = kernel->monolithic->best_tokens(model);
     }
 }
 
 static void describe_choice(const moe_selection *selection, moe_verdict *verdict) {
-    const int64_t fused = selection->monolithic ? selection->monolithic->monolithic->max_tokens : 0;
+    const int64_t fused = selection->fused_tokens;
     char remark[MOE_REASON_BYTES];
     memcpy(remark, verdict->reason, sizeof remark);
     verdict->min_tokens = verdict->monolithic ? 1 : fused + 1;

@@ -85,28 +85,32 @@ MOE_DEVICE uint32_t half_step(const moe_gpu_layout &layout, uint32_t record, int
     return record + part * (layout.record_bytes - layout.split_bytes);
 }
 
-// Register r of a 4-bit word is nibbles r and r + 4; of an 8-bit word, bytes r and r + 2.
-template <class H, int Bits, bool Wide>
+enum class Offsets { symmetric, stored, stored_and_wide };
+
+// The low byte of a 16-bit float counts in steps of its smallest subnormal, so a mask alone makes
+// floats of codes, and the scale brings them back up. Register r of an 8-bit word is bytes r and
+// r + 2. That of a 4-bit word is nibbles r and r + 4, so an upper row's codes stand 16 times as
+// high; its zero points do too, and its scales are divided by 16.
+template <class H, int Bits, Offsets Kind>
 struct Integer : Expanding<H, Bits> {
     using Base = Expanding<H, Bits>;
-    HalfStepScales<H, Wide> scales;
-    uint32_t zeros[2][2];
+    static constexpr uint32_t middle = Bits == 4 ? 0x00800008 : 0x00800080, minus = 0x80008000;
+    HalfStepScales<H, Kind == Offsets::stored_and_wide> scales;
+    // Zero points, or if symmetric, minus their product with the scales. That is exact, since they
+    // are powers of two, so one fused multiply-add rounds as a subtraction and a product would.
+    uint32_t offsets[2][2];
 
-    // Two codes as exact floats, up to an offset that the zero points share. BF16 has 7 mantissa
-    // bits, so 8-bit codes are stored signed and their top bit is subtracted on its own.
-    static MOE_DEVICE uint32_t to_halves(uint32_t word) {
-        if constexpr (Base::bf16 && Bits == 8)
-            return H::subtract(mask_or(word, 0x007f007f, 0x43004300),
-                               mask_or(word, 0x00800080, 0x43004300));
-        return mask_or(word, 0x00010001 * ((1 << Bits) - 1), Base::bf16 ? 0x43004300 : 0x64006400);
+    MOE_DEVICE void set_middle(int block, int part) {
+        offsets[block][part] = Kind == Offsets::symmetric
+                                   ? H::multiply(scales.high[block][part], middle | minus)
+                                   : middle;
     }
 
     MOE_DEVICE Integer() {
-        scales.fill(H::pack(1.0f, 1.0f));
-        const uint32_t middle = Base::bf16 && Bits == 8 ? 0 : 0x00010001 << (Bits - 1);
+        scales.fill(Base::byte_scales(Bits == 4 ? 0x00d000f0 : 0x00f000f0, 0));
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            zeros[i / 2][i % 2] = to_halves(middle);
+            set_middle(i / 2, i % 2);
     }
 
     MOE_DEVICE void load_scales(const moe_gpu_layout &layout, uint32_t record, int quad) {
@@ -114,18 +118,23 @@ struct Integer : Expanding<H, Bits> {
         for (int part = 0; part < 2; part++) {
             const uint32_t split = half_step(layout, record, part);
             scales.load(layout, split, quad, part);
-            if (layout.zeros) {
+            if (Kind == Offsets::symmetric) {
+                set_middle(0, part), set_middle(1, part);
+            } else if (layout.zeros) {
                 const uint32_t word =
                     load_shared_1(split + layout.split_bytes - MOE_BYTE_TABLE + quad * 4);
-                zeros[0][part] = to_halves(word), zeros[1][part] = to_halves(word >> 8);
+                offsets[0][part] = word & 0x00ff00ff, offsets[1][part] = word >> 8 & 0x00ff00ff;
             }
         }
     }
 
     MOE_DEVICE uint32_t expand(const typename Base::Codes &codes, int block, int j, int r) const {
-        const uint32_t word = Bits == 4 ? codes.words[block][j] >> 4 * r
-                                        : codes.words[block][j * Bits / 4 + r / 2] >> 8 * (r % 2);
-        return scales.apply(H::minus(to_halves(word), zeros[block][j / 2], r % 2), block, j, r);
+        const uint32_t values =
+            Bits == 4 ? codes.words[block][j] >> r / 2 * 8 & 0x000f000f << r % 2 * 4
+                      : codes.words[block][j * Bits / 4 + r / 2] >> r % 2 * 8 & 0x00ff00ff;
+        if constexpr (Kind == Offsets::symmetric)
+            return H::times_plus(values, scales.high[block][j / 2], offsets[block][j / 2], r % 2);
+        return scales.apply(H::minus(values, offsets[block][j / 2], r % 2), block, j, r);
     }
 };
 
@@ -200,8 +209,13 @@ constexpr auto codec_tag() {
         return static_cast<Dense<H> *>(nullptr);
     else if constexpr (C == MOE_CODEC_FP8)
         return static_cast<Fp8 *>(nullptr);
-    else if constexpr (C >= MOE_CODEC_INT4 && C <= MOE_CODEC_INT8)
-        return static_cast<Integer<H, C == MOE_CODEC_INT8 ? 8 : 4, C != MOE_CODEC_INT4> *>(nullptr);
+    else if constexpr (C == MOE_CODEC_INT4)
+        return static_cast<Integer<H, 4, Offsets::symmetric> *>(nullptr);
+    else if constexpr (C == MOE_CODEC_INT4_ZEROS)
+        return static_cast<Integer<H, 4, Offsets::stored> *>(nullptr);
+    else if constexpr (C == MOE_CODEC_INT4_WIDE || C == MOE_CODEC_INT8)
+        return static_cast<Integer<H, C == MOE_CODEC_INT8 ? 8 : 4, Offsets::stored_and_wide> *>(
+            nullptr);
     else if constexpr (C == MOE_CODEC_E4M3)
         return static_cast<E4m3<H> *>(nullptr);
     else

@@ -95,7 +95,7 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
                 Stager<Codec>(p, control.groups, s.gemm, group, step).stage(ring, up, wait_for_ups);
                 if constexpr (Codec::fp8)
                     Engine::order_with_engine();
-                barrier_wait(ring.full() + landing, ring.parity);
+                barrier_sleep(ring.full() + landing, ring.parity);
                 barrier_arrive_warp(ring.full());
             }
         });

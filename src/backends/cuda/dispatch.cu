@@ -66,7 +66,7 @@ MOE_DEVICE moe_token_tile make_tile(const moe_dispatch_params &p, const Starts &
     const int tiles = starts.tiles[expert + 1] - starts.tiles[expert];
     const int nth = index - starts.tiles[expert];
     const int each =
-        p.rows.full_tiles ? p.rows.tile_rows : ((rows + tiles - 1) / tiles + 15) / 16 * 16;
+        p.rows.full_tiles ? p.rows.tile_rows : ((rows + tiles - 1) / tiles + 7) / 8 * 8;
     const int rank = nth % largest_team;
     return {expert, starts.rows[expert] + nth * each, min(each, rows - nth * each),
             static_cast<int16_t>(rank),

@@ -12,6 +12,8 @@
     X(engine, FP8, BF16)                                                                           \
     X(engine, INT4, BF16)                                                                          \
     X(engine, INT4, F16)                                                                           \
+    X(engine, INT4_ZEROS, BF16)                                                                    \
+    X(engine, INT4_ZEROS, F16)                                                                     \
     X(engine, INT4_WIDE, BF16)                                                                     \
     X(engine, INT4_WIDE, F16)                                                                      \
     X(engine, INT8, BF16)                                                                          \
@@ -50,6 +52,8 @@ moe_status moe_gpu_pack(const moe_bank *bank, const moe_expert_views *views, uin
 size_t moe_gpu_workspace(const moe_model *model, int64_t tokens);
 moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass);
 moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass);
+/* In one launch, whether or not that is the faster way. */
+moe_status moe_gpu_decode(moe_engine engine, const moe_model *model, const moe_pass *pass);
 #endif
 
 #endif

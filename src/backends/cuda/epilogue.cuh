@@ -145,7 +145,7 @@ class Epilogue {
         : p(params), task(t), seat(s), sums(values) {}
 
     MOE_DEVICE void apply(const RowTerms &terms) const {
-        if (p.bank.layout.term_bytes)
+        if (Codec::expands || p.bank.layout.term_bytes)
             for_groups([&](int j) {
 #pragma unroll
                 for (int i = 0; i < 8; i++)

@@ -89,7 +89,7 @@ MOE_DEVICE void publish(const moe_grouped_params &p, GroupedControl &control) {
         const Task task = control.queue.read(n);
         if (task.gemm < 0)
             return;
-        barrier_wait(control.stored_barrier(n), n / Queue<Task>::depth % 2);
+        barrier_sleep(control.stored_barrier(n), n / Queue<Task>::depth % 2);
         control.queue.retire(n);
         if (task.gemm == MOE_GEMM_UP && lane_id() == 0)
             add_release(p.rows.tiles_done + task.token_tile, 1);
@@ -171,13 +171,18 @@ MOE_DEVICE void bring_tokens(const moe_grouped_params &p, Ring ring, GroupedCont
     }
 }
 
-// Calls body with the narrowest width from N to Most that holds `rows`: 8, or a multiple of 16.
-template <int N, int Most, class Body>
+// Calls body with the narrowest width above Fewer that holds `rows`, up to Most. Widths are 8, then
+// multiples of 16, and of 8 again from 96 on, where the tensor cores are the limit.
+template <int Fewer, int Most, class Body>
 MOE_DEVICE void with_width(int rows, Body body) {
-    if constexpr (N < Most)
-        if (rows > N)
-            return with_width<N / 16 * 16 + 16, Most>(rows, body);
-    body(std::integral_constant<int, N>());
+    constexpr int middle = (Fewer + Most) / 2, grain = middle < 16 || middle >= 96 ? 8 : 16;
+    constexpr int split = middle / grain * grain;
+    if constexpr (split <= Fewer)
+        body(std::integral_constant<int, Most>());
+    else if (rows <= split)
+        with_width<Fewer, split>(rows, body);
+    else
+        with_width<split, Most>(rows, body);
 }
 
 template <class Engine, class Codec>
@@ -223,7 +228,7 @@ class Consumer {
         float sums[2][Most / 2] = {};
         do {
             const float fixed = fixed_scale();
-            with_width<Fewer ? Fewer + 16 : 8, Most>(rows, [&](auto width) {
+            with_width<Fewer, Most>(rows, [&](auto width) {
                 multiply(width, Segment{gemm, 0, 0, layout.gemm[gemm].steps}, sums);
             });
             const Task done = task();

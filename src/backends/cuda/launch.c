@@ -286,13 +286,24 @@ static moe_status forward_grouped(const run *r, moe_engine engine) {
                   MOE_HELPER_THREADS, 0, &params);
 }
 
-moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass) {
+static moe_status forward(moe_engine engine, const moe_model *model, const moe_pass *pass,
+                          bool decode) {
     const run r = start(model, pass);
     MOE_TRY(launch_router(&r, model->shared.experts));
-    if (r.states.tokens > MOE_DECODE_TOKENS || model->desc.batch_invariant ||
-        !model->routed.experts)
+    if (!decode || !model->routed.experts)
         return forward_grouped(&r, engine);
     if (model->shared.experts)
         MOE_TRY(launch_decode(&r, engine, &model->shared));
     return launch_decode(&r, engine, &model->routed);
+}
+
+moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass) {
+    const int64_t tokens = pass->call.tokens;
+    return forward(engine, model, pass,
+                   tokens <= MOE_DECODE_TOKENS && !model->desc.batch_invariant &&
+                       tokens <= moe_gpu_fused_routing.best_tokens(model));
+}
+
+moe_status moe_gpu_decode(moe_engine engine, const moe_model *model, const moe_pass *pass) {
+    return forward(engine, model, pass, true);
 }

@@ -61,14 +61,17 @@ moe_gpu_layout moe_gpu_layout_of(const moe_bank *bank) {
                         .biases = bank->bias};
     const int step = moe_step_cols(l.codec), group = bank->format.scale_cols;
     l.record = record_of(bank, &l);
-    if (l.codec == MOE_CODEC_INT4 && l.record == MOE_RECORD_WIDE)
-        l.codec = MOE_CODEC_INT4_WIDE;
+    if (l.codec == MOE_CODEC_INT4)
+        l.codec = l.record == MOE_RECORD_WIDE ? MOE_CODEC_INT4_WIDE
+                  : l.zeros                   ? MOE_CODEC_INT4_ZEROS
+                                              : l.codec;
     l.splits = group % step == 0 ? 1 : group % (step / 2) == 0 ? 2 : 4;
     l.split_bytes = table_bytes[l.record] + (l.zeros ? MOE_BYTE_TABLE : 0);
     l.record_bytes = l.splits * l.split_bytes;
     l.step_bytes = MOE_PAIR_ROWS * step * bank->format.bits / 8;
-    l.row_scales =
-        l.codec != MOE_CODEC_DENSE && l.record != MOE_RECORD_HALF && l.record != MOE_RECORD_BLOCK;
+    const bool fixed_power = l.record == MOE_RECORD_HALF && l.half == MOE_BF16;
+    l.row_scales = l.codec != MOE_CODEC_DENSE && l.record != MOE_RECORD_BLOCK && !fixed_power;
+    l.sum_scale = moe_pow2(fixed_power ? MOE_FIXED_POWER + 1 - moe_codec_gain(l.codec, l.half) : 0);
     l.term_bytes = (l.row_scales + l.biases) * MOE_FLOAT_TABLE;
     l.gemm[MOE_GEMM_UP] = place_gemm(
         bank, &l, moe_ceil_div(bank->width, MOE_PAIR_ROWS / (1 + bank->gated)), bank->hidden);

@@ -34,7 +34,8 @@ typedef enum moe_codec {
     MOE_CODEC_DENSE,
     MOE_CODEC_FP8, /* with FP8 activations */
     MOE_CODEC_INT4,
-    MOE_CODEC_INT4_WIDE, /* with MOE_RECORD_WIDE, which the usual case cannot afford to test for */
+    MOE_CODEC_INT4_ZEROS, /* with zero points, which cost an instruction more */
+    MOE_CODEC_INT4_WIDE,  /* with MOE_RECORD_WIDE, which costs another */
     MOE_CODEC_INT8,
     MOE_CODEC_MXFP4,
     MOE_CODEC_NVFP4,
@@ -47,10 +48,22 @@ typedef enum moe_codec {
 typedef enum moe_record {
     MOE_RECORD_NONE,  /* no scales, or one a row */
     MOE_RECORD_BLOCK, /* a float for each block, padded to 16 bytes */
-    MOE_RECORD_HALF,  /* the stored 16-bit scales */
+    MOE_RECORD_HALF,  /* the stored 16-bit scales, moved by a power of two */
     MOE_RECORD_WIDE,  /* scales of another type, as the sum of two 16-bit tables */
     MOE_RECORD_BYTE,  /* E8M0 or E4M3 scales, as unsigned E5M3 relative to the row's largest */
 } moe_record;
+
+/* Scales are kept relative to a power of two for each row, so that they stay within 16-bit range
+ * when they also undo the tiny values that codes expand to. BF16 has room for one fixed power,
+ * which holds any scale below 2^27 and saves the table. */
+enum { MOE_FIXED_POWER = 26 };
+
+/* log2 of what a row's sums come out multiplied by, if its power is 0. */
+MOE_INLINE int moe_codec_gain(moe_codec codec, moe_dtype half) {
+    if (codec >= MOE_CODEC_INT4 && codec <= MOE_CODEC_INT8)
+        return half == MOE_BF16 ? -6 : -9;
+    return codec <= MOE_CODEC_FP8 ? 0 : codec == MOE_CODEC_E4M3 ? 7 : 1;
+}
 
 enum { MOE_GEMM_UP, MOE_GEMM_DOWN };
 
@@ -70,6 +83,7 @@ typedef struct moe_gpu_layout {
      * table of row scales, one of biases, or both. */
     int32_t step_bytes, record_bytes, term_bytes;
     bool row_scales, biases;
+    float sum_scale; /* stands in for row scales that are all the same */
     moe_gemm_layout gemm[2];
     int64_t input_scales; /* two floats, for static FP8 activations; else -1 */
     int64_t input_order;  /* I32 [hidden], for act-order; else -1 */

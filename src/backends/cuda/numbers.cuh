@@ -10,8 +10,8 @@
 
 namespace moe {
 
-// Arithmetic on two 16-bit floats in a register. `times`, `minus` and `scaled` apply one half of
-// their second operand (the upper one if Upper) to both, which the instructions do for free.
+// Arithmetic on two 16-bit floats in a register. Those that take `upper` apply that half of
+// their other operands to both halves of the first, which the instructions do for free.
 template <class Pair>
 struct PackedMath {
     static MOE_DEVICE Pair pair(uint32_t bits) { return *reinterpret_cast<Pair *>(&bits); }
@@ -30,8 +30,11 @@ struct PackedMath {
     static MOE_DEVICE uint32_t scaled(uint32_t a, uint32_t high, uint32_t low, bool upper) {
         return bits(__hfma2(pair(a), spread(high, upper), pair(times(a, low, upper))));
     }
-    static MOE_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
-        return bits(__hsub2_rn(pair(a), pair(b)));
+    static MOE_DEVICE uint32_t times_plus(uint32_t a, uint32_t b, uint32_t c, bool upper) {
+        return bits(__hfma2(pair(a), spread(b, upper), spread(c, upper)));
+    }
+    static MOE_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
+        return bits(__hmul2_rn(pair(a), pair(b)));
     }
     static MOE_DEVICE uint32_t larger_magnitude(uint32_t a, uint32_t b) {
         return bits(__hmax2(__habs2(pair(a)), __habs2(pair(b))));

@@ -34,15 +34,15 @@ class Packer {
     const Row *rows;
     const bool bf16 = layout.half == MOE_BF16;
     const bool integer = layout.codec >= MOE_CODEC_INT4 && layout.codec <= MOE_CODEC_INT8;
-    const uint32_t flip = layout.codec == MOE_CODEC_INT8 && bf16 ? 0x80 : 0;
+    const bool halves = layout.record == MOE_RECORD_HALF || layout.record == MOE_RECORD_WIDE;
 
     // Padding stands for an exact zero.
     MOE_DEVICE uint32_t code(const Row &row, int k) const {
         if (!row.real() || k >= row.view->cols)
-            return integer ? row.zero(k) ^ flip : 0;
+            return integer ? row.zero(k) : 0;
         const uint32_t stored = moe_view_code(row.view, row.n, k);
         if (layout.record != MOE_RECORD_BYTE)
-            return stored ^ flip;
+            return stored;
         const uint32_t sign = row.scale(k) < 0.0f ? 1U << (row.view->format.bits - 1) : 0;
         return row.byte_scale(k) ? stored ^ sign : 0;
     }
@@ -76,13 +76,6 @@ class Packer {
         return packed;
     }
 
-    // log2 of what the codec's expansion and scale registers leave multiplied into the sums.
-    MOE_DEVICE int gain() const {
-        return layout.codec == MOE_CODEC_E4M3             ? 7
-               : integer || layout.codec == MOE_CODEC_FP8 ? 0
-                                                          : 1;
-    }
-
   public:
     MOE_DEVICE Packer(const moe_gpu_layout &l, const Row *r) : layout(l), rows(r) {}
 
@@ -96,33 +89,32 @@ class Packer {
     MOE_DEVICE void write_split(uint8_t *split, int index, int k) const {
         const Row &row = rows[index];
         const int byte = index / 4 * 4 + index % 2 * 2 + index / 2 % 2;
-        uint16_t *halves = reinterpret_cast<uint16_t *>(split) + index;
+        const int raised = integer && row.view->format.bits == 4 ? index % 2 * 4 : 0;
         if (layout.record == MOE_RECORD_BLOCK && index < 4) {
             reinterpret_cast<float *>(split)[index] = rows[index % 2 * 2].scale(k);
         } else if (layout.record == MOE_RECORD_BYTE) {
             split[byte] = row.byte_scale(k);
-        } else if (layout.record == MOE_RECORD_HALF) {
-            *halves = pack_halves(layout.half, row.scale(k), 0.0f);
-        } else if (layout.record == MOE_RECORD_WIDE) {
-            const int bias = integer ? 0 : bf16 ? 127 : 15;
-            const float scale = ldexpf(row.scale(k), bias - row.power - 1);
+        } else if (halves) {
+            uint16_t *entry = reinterpret_cast<uint16_t *>(split) + index;
+            const float scale = ldexpf(row.scale(k), (bf16 ? 127 : 15) - row.power - 1 - raised);
             const uint32_t high = pack_halves(layout.half, scale, 0.0f);
-            *halves = high;
-            halves[MOE_HALF_TABLE / 2] =
-                pack_halves(layout.half, scale - unpack_halves(layout.half, high).x, 0.0f);
+            *entry = high;
+            if (layout.record == MOE_RECORD_WIDE)
+                entry[MOE_HALF_TABLE / 2] =
+                    pack_halves(layout.half, scale - unpack_halves(layout.half, high).x, 0.0f);
         }
         if (layout.zeros)
-            split[layout.split_bytes - MOE_BYTE_TABLE + byte] = row.zero(k) ^ flip;
+            split[layout.split_bytes - MOE_BYTE_TABLE + byte] = row.zero(k) << raised;
     }
 
     MOE_DEVICE void write_terms(float *terms, int index) const {
         const Row &row = rows[index];
+        const int gain = moe_codec_gain(layout.codec, layout.half);
         const float global = row.real() ? row.view->global_scale : 0.0f;
         if (layout.row_scales)
-            terms[index] =
-                layout.record == MOE_RECORD_NONE
-                    ? ldexpf(row.scale(0), -gain())
-                    : ldexpf(global, row.power + (layout.record == MOE_RECORD_WIDE) - gain());
+            terms[index] = layout.record == MOE_RECORD_NONE
+                               ? ldexpf(row.scale(0), -gain)
+                               : ldexpf(global, row.power + halves - gain);
         if (layout.biases)
             terms[layout.row_scales * MOE_PAIR_ROWS + index] =
                 row.real() ? moe_view_bias(row.view, row.n) : 0.0f;
@@ -137,10 +129,10 @@ MOE_DEVICE Row find_row(const moe_pack_params &p, bool down, int pair, int index
                                                  : MOE_UP],
                moe_output_row(gated, pair, index / 4, block, index % 2), 0};
     float largest = 0.0f;
-    if (p.layout.record == MOE_RECORD_BYTE || p.layout.record == MOE_RECORD_WIDE)
+    if (p.layout.row_scales)
         for (int k = 0; k < row.view->cols; k += row.view->format.scale_cols)
             largest = fmaxf(largest, fabsf(row.scale(k)));
-    row.power = largest > 0.0f ? ilogbf(largest) : 0;
+    row.power = largest > 0.0f ? ilogbf(largest) : MOE_FIXED_POWER;
     return row;
 }
 

@@ -65,7 +65,7 @@ class Ring {
     MOE_DEVICE uint32_t full() const { return at_barrier; }
     MOE_DEVICE uint32_t empty() const { return at_barrier + 8; }
     MOE_DEVICE void wait_full() const { barrier_wait(full(), parity); }
-    MOE_DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
+    MOE_DEVICE void wait_empty() const { barrier_sleep(empty(), parity ^ 1); }
     MOE_DEVICE void advance() {
         at_stage += shape.stage_bytes, at_barrier += stride;
         if (at_barrier == first_barrier + shape.stages * stride)
@@ -94,7 +94,7 @@ struct Queue {
         });
     }
     MOE_DEVICE void post(uint32_t n, const Item &item) {
-        barrier_wait(shared_address(retired + n % depth), n / depth % 2 ^ 1);
+        barrier_sleep(shared_address(retired + n % depth), n / depth % 2 ^ 1);
         if (lane_id() == 0)
             items[n % depth] = item;
         barrier_arrive_warp(shared_address(posted + n % depth));
@@ -171,12 +171,13 @@ MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert,
 
 // A thread's rows' scales and biases, by 2 x block + upper.
 struct RowTerms {
-    float scale[4] = {1.0f, 1.0f, 1.0f, 1.0f}, bias[4] = {};
+    float scale[4], bias[4] = {};
 
     // Reads them from the stage that a segment's product left held.
     MOE_DEVICE RowTerms(const Ring &ring, const moe_gpu_layout &layout, int pair, int quad) {
         const uint32_t table =
             ring.previous_stage() + ring.shape.row_terms + pair * layout.term_bytes + quad * 16;
+        scale[0] = scale[1] = scale[2] = scale[3] = layout.sum_scale;
         if (layout.row_scales)
             load_shared_floats(table, scale);
         if (layout.biases)

@@ -95,6 +95,20 @@ MOE_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
                  : "memory");
 }
 
+// The same for waits that are often long, where polling would take issue slots and power.
+MOE_DEVICE void barrier_sleep(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .pred over;\n"
+                 "again:\n"
+                 "mbarrier.try_wait.parity.shared.b64 over, [%0], %1, 100000;\n"
+                 "@!over bra again; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+#else
+    barrier_wait(barrier, parity);
+#endif
+}
+
 template <int Id, int Threads>
 MOE_DEVICE void sync_threads() {
     asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");

@@ -3,10 +3,29 @@
 
 #include <stdio.h>
 
+/* The decode kernel's even division and single launch win until the grouped kernel has enough
+ * tiles to keep every block busy. From there, 4-bit weights are better off without its stagers,
+ * which compete with their expansion for issue slots. */
+static int32_t decode_tokens(const moe_model *model) {
+    const moe_bank *bank = &model->routed;
+    const moe_gpu_layout layout = moe_gpu_layout_of(bank);
+    const double miss = 1.0 - (double)model->desc.top_k / model->desc.num_experts;
+    const double blocks = model->device.multiprocessors;
+    int32_t tokens = 1;
+    for (; tokens < MOE_DECODE_TOKENS; tokens++) {
+        const double hit = bank->experts * (1.0 - pow(miss, tokens + 1));
+        if (bank->format.bits == 4 && hit * layout.gemm[MOE_GEMM_UP].tiles >= 2.0 * blocks &&
+            hit * layout.gemm[MOE_GEMM_DOWN].tiles >= 0.75 * blocks)
+            break;
+    }
+    return tokens;
+}
+
 const moe_fused_routing moe_gpu_fused_routing = {
     .scorings = 1 << MOE_SOFTMAX | 1 << MOE_SIGMOID | 1 << MOE_SQRT_SOFTPLUS | 1 << MOE_SPARSEMIXER,
     .logit_dtypes = 1 << MOE_BF16 | 1 << MOE_F16 | 1 << MOE_F32,
     .max_tokens = MOE_DECODE_TOKENS,
+    .best_tokens = decode_tokens,
 };
 
 int32_t moe_gpu_code_arch(int32_t arch) {

@@ -56,22 +56,21 @@ class Hopper {
     template <int N, int Size>
     static MOE_DEVICE void multiply_fp8(Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
                                         int steps, bool gathered, float (&sums)[2][Size]) {
-        float partial[N / 2] = {};
+        float partial[2][N / 2] = {};
         clear<N>(sums);
         __builtin_assume(steps > 0);
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             wait_for_stage(ring, gathered);
-#pragma unroll
-            for (int block = 0; block < 2; block++) {
-                pin<N / 2>(partial);
-                wgmma_fence();
-                issue_block<Fp8, N>(ring, seat, block, partial, false);
-                wgmma_commit();
-                wgmma_wait<0>();
-                pin<N / 2>(partial);
-                promote<N>(ring, layout, seat, block, partial, sums[block]);
-            }
+            pin<N / 2>(partial[0]), pin<N / 2>(partial[1]);
+            wgmma_fence();
+            issue_block<Fp8, N>(ring, seat, 0, partial[0], false);
+            issue_block<Fp8, N>(ring, seat, 1, partial[1], false);
+            wgmma_commit();
+            wgmma_wait<0>();
+            pin<N / 2>(partial[0]), pin<N / 2>(partial[1]);
+            promote<N>(ring, layout, seat, 0, partial[0], sums[0]);
+            promote<N>(ring, layout, seat, 1, partial[1], sums[1]);
             ring.advance();
             if (step + 1 < steps)
                 ring.release_previous();
@@ -137,7 +136,7 @@ class Hopper {
                                                       : 192;
     // Beyond this, FP8 tokens become the M side.
     template <class Codec>
-    static constexpr int swapped_rows = Codec::fp8 ? 80 : tile_rows<Codec>;
+    static constexpr int swapped_rows = Codec::fp8 ? 64 : tile_rows<Codec>;
     using Tall = TallFp8;
     static constexpr int fetch_arrivals = 1;
 

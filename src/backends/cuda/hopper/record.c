@@ -27,6 +27,10 @@ static moe_status load(const moe_model *model) {
 static moe_status forward(const moe_model *model, const moe_pass *pass) {
     return moe_gpu_forward(engine, model, pass);
 }
+
+static moe_status decode(const moe_model *model, const moe_pass *pass) {
+    return moe_gpu_decode(engine, model, pass);
+}
 #define IF_BUILT(function) function
 #else
 #define IF_BUILT(function) NULL
@@ -45,5 +49,5 @@ static const moe_backend hopper = {
 };
 
 const moe_kernel moe_hopper_monolithic = {"hopper.monolithic", &hopper, &moe_gpu_fused_routing,
-                                          IF_BUILT(forward)};
+                                          IF_BUILT(decode)};
 const moe_kernel moe_hopper_modular = {"hopper.modular", &hopper, NULL, IF_BUILT(forward)};

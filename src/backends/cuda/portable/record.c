@@ -36,6 +36,10 @@ static moe_status load(const moe_model *model) {
 static moe_status forward(const moe_model *model, const moe_pass *pass) {
     return moe_gpu_forward(engine, model, pass);
 }
+
+static moe_status decode(const moe_model *model, const moe_pass *pass) {
+    return moe_gpu_decode(engine, model, pass);
+}
 #define IF_BUILT(function) function
 #else
 #define IF_BUILT(function) NULL
@@ -54,5 +58,5 @@ static const moe_backend portable = {
 };
 
 const moe_kernel moe_portable_monolithic = {"portable.monolithic", &portable,
-                                            &moe_gpu_fused_routing, IF_BUILT(forward)};
+                                            &moe_gpu_fused_routing, IF_BUILT(decode)};
 const moe_kernel moe_portable_modular = {"portable.modular", &portable, NULL, IF_BUILT(forward)};
