@@ -84,6 +84,12 @@ typedef struct moe_arena {
     size_t used;
 } moe_arena;
 
+/* The attribute tells analyzers that this arena's pieces are never NULL. */
+__attribute__((nonnull)) static inline moe_arena moe_arena_over(void *buffer) {
+    const moe_arena arena = {(uint8_t *)buffer, 0};
+    return arena;
+}
+
 static inline void *moe_arena_take(moe_arena *arena, size_t bytes) {
     uint8_t *piece = arena->base ? arena->base + arena->used : NULL;
     arena->used += (bytes + 255) / 256 * 256;

@@ -90,7 +90,8 @@ moe_status moe_reference_pack(const moe_bank *bank, const moe_expert_views *view
         return MOE_OK;
     }
     copy copies[MOE_MATRICES];
-    int32_t *order = place_expert(bank, views, &(moe_arena){.base = packed}, copies);
+    moe_arena arena = moe_arena_over(packed);
+    int32_t *order = place_expert(bank, views, &arena, copies);
     for (int m = 0; m < MOE_MATRICES; m++) {
         fill(&views->matrix[m], &copies[m]);
         kept->matrix[m] = copies[m].view;

@@ -39,6 +39,11 @@ static scratch place(const moe_model *model, int64_t tokens, moe_arena *arena) {
     return s;
 }
 
+static scratch scratch_of(const moe_model *model, const moe_call *call) {
+    moe_arena arena = moe_arena_over(call->workspace);
+    return place(model, call->tokens, &arena);
+}
+
 static size_t workspace(const moe_model *model, int64_t tokens) {
     moe_arena arena = {0};
     place(model, tokens, &arena);
@@ -77,7 +82,7 @@ static void route_token(const moe_model *model, const moe_call *call, int64_t t,
 
 static moe_status route(const moe_model *model, const moe_pass *pass) {
     const moe_call *call = &pass->call;
-    const scratch s = place(model, call->tokens, &(moe_arena){.base = call->workspace});
+    const scratch s = scratch_of(model, call);
     const size_t slots = (size_t)call->tokens * (size_t)model->desc.top_k;
 #pragma omp parallel for
     for (int64_t t = 0; t < call->tokens; t++)
@@ -163,7 +168,7 @@ static void add_token(const moe_bank *bank, int32_t local, const moe_call *call,
 
 static moe_status forward(const moe_model *model, const moe_pass *pass) {
     const moe_call *call = &pass->call;
-    const scratch s = place(model, call->tokens, &(moe_arena){.base = call->workspace});
+    const scratch s = scratch_of(model, call);
     const int64_t k = model->desc.top_k, outputs = call->tokens * model->routed.hidden;
     batch b = {0};
     route(model, pass);

@@ -26,8 +26,9 @@ static void drop_groups(const moe_routing *routing, uint32_t *keys) {
         groups[g] = group_key(routing, keys + (ptrdiff_t)g * members, members);
     for (int32_t kept = 0; kept < routing->kept_groups; kept++)
         groups[best_of(groups, routing->groups)] = 0;
-    for (int32_t e = 0; e < routing->experts; e++)
-        keys[e] = groups[e / members] ? 0 : keys[e];
+    for (int32_t g = 0; g < routing->groups; g++)
+        if (groups[g])
+            memset(keys + (ptrdiff_t)g * members, 0, (size_t)members * sizeof *keys);
 }
 
 /* `keys` still holds the winner, and no longer the earlier ones. */
