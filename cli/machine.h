@@ -41,8 +41,6 @@ typedef struct machine_ops {
     bool (*multiply)(const machine *m, int bits, void *sink, double *flops);
 } machine_ops;
 
-size_t cpu_memory_bytes(void);
-
 extern const machine_ops cpu_ops;
 /* NULL in a build without CUDA, where the library finds no GPU either. */
 extern const machine_ops *const cuda_ops;

@@ -9,12 +9,8 @@
 
 enum { MIB = 1 << 20 };
 
-size_t cpu_memory_bytes(void) {
-    return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-}
-
 static bool open_cpu(machine *m) {
-    m->memory_bytes = cpu_memory_bytes();
+    m->memory_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
 #ifdef _SC_LEVEL3_CACHE_SIZE
     /* A virtual machine may be told of the whole package's cache, far more than its cores reach. */
     const long cache = sysconf(_SC_LEVEL3_CACHE_SIZE);

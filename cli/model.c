@@ -1,8 +1,5 @@
 #include "model.h"
 #include "console.h"
-#include "machine.h"
-
-#include <string.h>
 
 /* One seed throughout, so that a kernel and its reference get the same weights. */
 enum { DUMMY_SEED = 1 };
@@ -82,20 +79,9 @@ bool model_check_entry(const model *m, moe_entry entry) {
                                     : "its routing needs other inputs");
 }
 
-/* Host memory is granted before it exists, so a layer beyond it would be killed, not refused. */
-static bool check_host_memory(const model *m) {
-    moe_verdict chosen;
-    TRY(model_selection(m, &chosen));
-    const bool weightless = m->dummy && strcmp(chosen.name, REFERENCE_KERNEL) == 0;
-    if (m->device.arch || weightless || chosen.packed_size <= cpu_memory_bytes())
-        return true;
-    return FAIL("out of host memory: the weights need %zu bytes, and this machine has %zu",
-                chosen.packed_size, cpu_memory_bytes());
-}
-
 bool model_load(const model *m, void *stream, moe_layer **layer) {
     *layer = NULL;
-    TRY(check_host_memory(m) && succeeded(moe_layer_create(&m->desc, &m->device, NULL, 0, layer)));
+    TRY(succeeded(moe_layer_create(&m->desc, &m->device, NULL, 0, layer)));
     if (succeeded(m->dummy ? moe_layer_load_dummy(*layer, DUMMY_SEED, stream)
                            : moe_layer_load(*layer, m->checkpoint, m->index, stream)))
         return true;

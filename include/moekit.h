@@ -238,7 +238,8 @@ typedef struct moe_layer moe_layer;
 MOE_API moe_status moe_packed_size(const moe_desc *desc, const moe_device *device, size_t *bytes);
 
 /* Selects and loads kernels. `memory` is NULL to have the library allocate, or the caller's own
- * buffer on the device: 256-byte aligned, of `bytes` >= moe_packed_size, outliving the layer. */
+ * buffer on the device: 256-byte aligned, of `bytes` >= moe_packed_size, outliving the layer.
+ * On the CPU the library refuses to allocate more than the machine's memory and swap. */
 MOE_API moe_status moe_layer_create(const moe_desc *desc, const moe_device *device, void *memory,
                                     size_t bytes, moe_layer **layer);
 

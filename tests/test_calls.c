@@ -164,6 +164,20 @@ static void some_blocks_need_more_than_hidden_states(void **state) {
     ASSERT_REFUSED(moe_forward(f.layer, &f.call), MOE_UNSUPPORTED, "latent");
 }
 
+/* 6 TiB of weights. The matrices are refused before they are read. */
+static void a_layer_beyond_the_machine_is_refused(void **state) {
+    const moe_device cpu = the_cpu();
+    const moe_desc desc = plain_layer(32768, 32768, MOE_MAX_EXPERTS, K);
+    const moe_matrix m = {.size = sizeof m, .data = f.workspace, .global_scale = 1, .row_step = 1};
+    (void)state;
+    ASSERT_REFUSED(moe_layer_create(&desc, &cpu, NULL, 0, &(moe_layer *){NULL}), MOE_OUT_OF_MEMORY,
+                   "this machine has");
+    create(desc);
+    ASSERT_OK(moe_layer_load_dummy(f.layer, 1, NULL));
+    ASSERT_REFUSED(moe_layer_set_expert(f.layer, 0, &m, &m, &m, NULL), MOE_OUT_OF_MEMORY,
+                   "this machine has");
+}
+
 static void null_handles(void **state) {
     const moe_device cpu = the_cpu();
     moe_desc desc = plain_layer(H, 8, E, 0);
@@ -207,6 +221,7 @@ int main(void) {
         TEST(missing_weights_are_named),
         TEST(a_router_has_exactly_its_arrays),
         TEST(some_blocks_need_more_than_hidden_states),
+        TEST(a_layer_beyond_the_machine_is_refused),
         TEST(null_handles),
         TEST(each_thread_has_its_own_error),
     };

@@ -42,6 +42,7 @@ typedef struct moe_backend {
     const char *name;
     bool on_gpu;
     bool only_by_name; /* `auto` never picks it */
+    bool sparse;       /* on the host: it may leave most of the packed bytes unwritten */
     /* Whether this build has its code for the device. */
     bool (*built)(const moe_device *device);
     /* Whether it can run the bank, and if so sets activation_bits. `reason` gets why not, or may

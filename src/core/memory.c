@@ -3,15 +3,37 @@
 
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
 
-/* Mapped rather than malloc'ed: pages cost nothing until written, and may be huge ones. */
-static moe_status allocate(size_t bytes, void **memory) {
-    *memory = mmap(NULL, bytes ? bytes : 1, PROT_READ | PROT_WRITE,
-                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (*memory == MAP_FAILED) {
-        *memory = NULL;
+moe_status moe_host_can_hold(size_t bytes) {
+    struct sysinfo facts;
+    if (sysinfo(&facts) != 0)
+        return MOE_OK;
+    const size_t total = ((size_t)facts.totalram + facts.totalswap) * facts.mem_unit;
+    if (bytes > total)
+        return MOE_FAIL(MOE_OUT_OF_MEMORY,
+                        "out of host memory: %zu bytes are needed, and this machine has %zu", bytes,
+                        total);
+    return MOE_OK;
+}
+
+static moe_status map(size_t bytes, int flags, void **memory) {
+    void *mapped = mmap(NULL, bytes ? bytes : 1, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
+    if (mapped == MAP_FAILED)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for %zu bytes", bytes);
-    }
+    *memory = mapped;
+    return MOE_OK;
+}
+
+moe_status moe_host_allocate_sparse(size_t bytes, void **memory) {
+    return map(bytes, MAP_NORESERVE, memory);
+}
+
+/* Mapped rather than malloc'ed, so that the pages may be huge ones. */
+static moe_status allocate(size_t bytes, void **memory) {
+    MOE_TRY(moe_host_can_hold(bytes));
+    MOE_TRY(map(bytes, 0, memory));
     (void)madvise(*memory, bytes, MADV_HUGEPAGE);
     return MOE_OK;
 }

@@ -20,4 +20,11 @@ typedef struct moe_memory_ops {
 
 extern const moe_memory_ops moe_host_memory;
 
+/* Refuses more than the machine's memory and swap. Linux may grant that, and then kill the process
+ * that fills it. */
+moe_status moe_host_can_hold(size_t bytes);
+
+/* Host memory of any size, of which little will be written. Freed by moe_host_memory.release. */
+moe_status moe_host_allocate_sparse(size_t bytes, void **memory);
+
 #endif

@@ -74,7 +74,8 @@ static moe_status set_up(void *argument) {
     const size_t needed = packed_size(*model);
     moe_arena arena = {.base = request->memory};
     if (!request->memory) {
-        MOE_TRY(layer->ops->allocate(needed, &layer->owned));
+        MOE_TRY(layer->chosen.backend->sparse ? moe_host_allocate_sparse(needed, &layer->owned)
+                                              : layer->ops->allocate(needed, &layer->owned));
         layer->owned_bytes = needed;
         arena.base = layer->owned;
     } else if (request->bytes < needed) {

@@ -1,5 +1,7 @@
 /* Keeps a copy of each view's window, as plain rows with F32 scales. */
 #include "backends/reference/reference.h"
+#include "core/error.h"
+#include "core/memory.h"
 
 typedef struct copy {
     moe_view view;
@@ -89,6 +91,7 @@ moe_status moe_reference_pack(const moe_bank *bank, const moe_expert_views *view
         *kept = *views;
         return MOE_OK;
     }
+    MOE_TRY(moe_host_can_hold((size_t)bank->experts * bank->expert_bytes));
     copy copies[MOE_MATRICES];
     moe_arena arena = moe_arena_over(packed);
     int32_t *order = place_expert(bank, views, &arena, copies);

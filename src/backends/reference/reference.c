@@ -211,6 +211,7 @@ static bool accepts(moe_bank *bank, const moe_device *device, int32_t precision,
 static const moe_backend reference = {
     .name = "reference",
     .only_by_name = true,
+    .sparse = true,
     .built = built,
     .accepts = accepts,
     .expert_bytes = moe_reference_expert_bytes,
