@@ -128,7 +128,9 @@ typedef struct moe_desc {
     int32_t num_groups;  /* equal runs of experts; 0 or 1 is ungrouped */
     int32_t topk_groups; /* the best groups, from which experts may be chosen */
     moe_group_scoring group_scoring;
-    float renormalize_epsilon; /* the divisor is max(sum + epsilon, floor) */
+    /* The divisor is max(sum + epsilon, floor, FLT_MIN). So if all chosen scores underflow, as
+     * sigmoids do below a logit of about -87, the weights fade to 0 and are never NaN. */
+    float renormalize_epsilon;
     float renormalize_floor;
     float routed_scaling;    /* 0 stands for 1 */
     float sparsemixer_noise; /* the model's router_jitter_noise */

@@ -105,6 +105,17 @@ static void selection_bias_keeps_its_precision(void) {
     check_one_routing(&desc, logits, bias, (int32_t[]){7, 6}, (float[]){0.5f, 0.5f});
 }
 
+static void scores_that_underflow_give_no_nan(void) {
+    moe_desc desc = plain_layer(64, 64, 4, 2);
+    desc.external_router = true;
+    desc.scoring = MOE_SIGMOID;
+    check_one_routing(&desc, (float[]){-90, -81, -80, -99}, NULL, (int32_t[]){2, 1},
+                      (float[]){0.7311f, 0.2689f});
+    for (; desc.scoring <= MOE_SQRT_SOFTPLUS; desc.scoring++)
+        check_one_routing(&desc, (float[]){-140, -120, -110, -130}, NULL, (int32_t[]){2, 1},
+                          (float[]){0.0f, 0.0f});
+}
+
 static void softmax_is_not_renormalised_unasked(void) {
     moe_desc desc = plain_layer(64, 64, 4, 2);
     desc.renormalize = false;
@@ -624,6 +635,7 @@ int main(int argc, char **argv) {
         SUITE_TEST(published_awkward_sizes),
         SUITE_TEST(uneven_expert_shards),
         SUITE_TEST(selection_bias_keeps_its_precision),
+        SUITE_TEST(scores_that_underflow_give_no_nan),
         SUITE_TEST(softmax_is_not_renormalised_unasked),
         SUITE_TEST(routed_scaling_spares_the_shared_expert),
         SUITE_TEST(weight_on_input_is_applied_once),

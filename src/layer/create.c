@@ -2,6 +2,7 @@
 #include "core/error.h"
 #include "layer/layer.h"
 
+#include <float.h>
 #include <stdlib.h>
 
 size_t moe_router_bytes(const moe_desc *desc, int array) {
@@ -37,7 +38,7 @@ void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_ar
         .group_scoring = desc->group_scoring,
         .renormalize = desc->renormalize,
         .epsilon = desc->renormalize_epsilon,
-        .floor = desc->renormalize_floor,
+        .floor = fmaxf(desc->renormalize_floor, FLT_MIN), /* scores may all underflow */
         .scale = desc->routed_scaling,
         .noise = desc->sparsemixer_noise,
         .selection_bias = router[MOE_ROUTER_SELECTION_BIAS],
