@@ -38,6 +38,30 @@ typedef struct moe_pass {
 
 enum { MOE_COUNTER_BYTES = 64 * 1024 };
 
+/* output [tokens, rows] = input [tokens, cols] x weight [rows, cols]^T, summed in F32, and added to
+ * what output holds if `add`. A token's bits do not depend on its batch. There is at least one
+ * token; weight is 256-byte aligned, and the others are aligned as a pass's hidden states are. */
+typedef struct moe_projection {
+    int64_t tokens;
+    int32_t rows, cols;
+    const void *input;
+    const void *weight;
+    void *output;
+    moe_dtype dtype, weight_dtype; /* the first is that of input and output */
+    bool add;
+} moe_projection;
+
+/* Each row x of `states` becomes weight x / sqrt(mean(x^2) + epsilon), computed in F32. A token's
+ * bits do not depend on its batch. There is at least one token; arrays are 256-byte aligned. */
+typedef struct moe_rms_norm {
+    int64_t tokens;
+    int32_t width;
+    void *states;        /* dtype [tokens, width] */
+    const float *weight; /* [width] */
+    moe_dtype dtype;
+    float epsilon;
+} moe_rms_norm;
+
 typedef struct moe_backend {
     const char *name;
     bool on_gpu;
@@ -60,6 +84,9 @@ typedef struct moe_backend {
     size_t (*workspace)(const moe_model *model, int64_t tokens);
     /* Routing alone. */
     moe_status (*route)(const moe_model *model, const moe_pass *pass);
+    /* For latent experts. A layer that needs one that is NULL is refused. */
+    moe_status (*project)(const moe_model *model, const moe_projection *projection, void *stream);
+    moe_status (*normalize)(const moe_model *model, const moe_rms_norm *norm, void *stream);
 } moe_backend;
 
 /* What a kernel that routes inside its own launch can handle. */
