@@ -6,7 +6,7 @@ bool batch_create(batch *b, const machine *m, const moe_desc *desc, const moe_la
                   int64_t tokens, int64_t calls) {
     *b = (batch){.machine = *m,
                  .dtype = desc->dtype,
-                 .width = desc->latent_size ? desc->latent_size : desc->hidden_size,
+                 .width = desc->hidden_size,
                  .experts = desc->num_experts,
                  .top_k = desc->top_k,
                  .tokens = tokens,

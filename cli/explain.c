@@ -154,7 +154,8 @@ static void print_layer(const model *m) {
     printf("experts      %d of width %d, %s, ", d->num_experts, d->intermediate_size,
            moe_activation_name(d->activation));
     if (d->latent_size)
-        printf("latent size %d, ", d->latent_size);
+        printf("latent size %d%s, ", d->latent_size,
+               d->latent_norm_epsilon > 0.0f ? " with a norm" : "");
     print_encoding(&d->weights);
     if (d->shared_intermediate_size) {
         printf("shared       width %d, %s", d->shared_intermediate_size,

@@ -62,7 +62,8 @@ static bool find_sizes(rig *r) {
     desc.external_router = desc.external_router || r->entry != MOE_FROM_HIDDEN;
     TRY(succeeded(moe_packed_size(&desc, &r->model.device, &used)));
     desc.external_router = true;
-    desc.shared_intermediate_size = 0;
+    desc.hidden_size = desc.latent_size ? desc.latent_size : desc.hidden_size;
+    desc.latent_size = desc.shared_intermediate_size = 0;
     TRY(succeeded(moe_packed_size(&desc, &r->model.device, &routed)));
     r->expert_bytes = (double)routed / fmax(experts_held(r), 1);
     r->other_bytes = (double)used - (double)routed;
@@ -93,11 +94,11 @@ void rig_close(rig *r) {
 static double count_flops(const rig *r, const batch *b, double slots) {
     const moe_desc *d = &r->model.desc;
     const double matrices = d->activation == MOE_RELU2 ? 2.0 : 3.0, tokens = (double)b->tokens;
-    const double shared = d->latent_size ? 0 : d->shared_intermediate_size;
-    const double features =
-        slots * d->intermediate_size / d->tp_size + tokens * shared / model_ranks(&r->model);
-    const double logits = r->entry == MOE_FROM_HIDDEN ? tokens * d->num_experts : 0.0;
-    return 2.0 * (double)b->width * (matrices * features + logits);
+    const double hidden = d->hidden_size, inputs = d->latent_size ? d->latent_size : hidden;
+    const double routed = slots * inputs * d->intermediate_size / d->tp_size;
+    const double shared = tokens * hidden * d->shared_intermediate_size / model_ranks(&r->model);
+    const double rows = (r->entry == MOE_FROM_HIDDEN ? d->num_experts : 0) + 2.0 * d->latent_size;
+    return 2.0 * (matrices * (routed + shared) + tokens * hidden * rows);
 }
 
 /* Sets the work of a mean call, from the batch's routing. */

@@ -72,11 +72,9 @@ bool model_selection(const model *m, moe_verdict *verdict) {
 bool model_check_entry(const model *m, moe_entry entry) {
     if (entry != MOE_FROM_HIDDEN || !m->desc.external_router)
         return true;
-    return FAIL("layer %d cannot run from hidden states alone: %s; the library's logits and ids "
-                "entries serve it",
-                m->index,
-                m->desc.latent_size ? "its experts work in a latent space"
-                                    : "its routing needs other inputs");
+    return FAIL("layer %d cannot run from hidden states alone: its routing needs other inputs; the "
+                "library's logits and ids entries serve it",
+                m->index);
 }
 
 bool model_load(const model *m, void *stream, moe_layer **layer) {

@@ -99,6 +99,9 @@ static bool check_kernel(session *s, const model *m, const moe_verdict *verdict)
     const int32_t precision = oracle_precision(m, verdict);
     subject t = {model_on_kernel(m, verdict->name), NULL, s->probes[precision == 8],
                  tolerance_for(verdict->activation_precision, precision)};
+    /* The kernel rounds latent states to 16 bits, which tips some of their FP8 roundings. */
+    if (precision == 8 && m->desc.latent_size)
+        t.tolerance *= 2.0;
     bool ran =
         make_probes(t.probes, m, precision) && model_load(&t.model, s->machine.stream, &t.layer);
     for (int32_t i = 0; ran && i < s->tokens->count; i++)

@@ -46,7 +46,7 @@ MOE_API const char *moe_version(void);
 
 #define MOE_MAX_EXPERTS 1024
 #define MOE_MAX_TOP_K 32
-#define MOE_MAX_WIDTH 262144 /* of H and I */
+#define MOE_MAX_WIDTH 262144 /* of H, I and Z */
 
 typedef enum moe_dtype {
     MOE_DTYPE_DEFAULT = 0, /* each field says what this means */
@@ -151,9 +151,9 @@ typedef struct moe_desc {
     int32_t shared_intermediate_size; /* 0: no shared expert */
     moe_encoding weights;
     moe_encoding shared_weights;
-    /* If not 0, routed experts work at this width, between two projections that the caller
-     * applies: such a layer takes and gives [T, latent_size] through the logits and ids entries,
-     * and leaves out the shared expert. */
+    /* If not 0, the routed experts work at this width, Z: they read to_latent x, and from_latent
+     * brings their weighted sum back. The router and the shared expert read x. For those experts
+     * alone, describe a layer with hidden_size = Z instead. */
     int32_t latent_size;
 
     /* This rank's shard; a size of 0 stands for 1. The outputs of all tp_size x ep_size ranks
@@ -166,6 +166,12 @@ typedef struct moe_desc {
     int32_t activation_precision; /* 16, 8, or 0 for what the checkpoint and device call for */
     char backend[31];             /* a back end or a kernel, in any case; "" is "auto" */
     bool batch_invariant;         /* a token's bits do not depend on the rest of its batch */
+
+    /* More on latent experts. */
+    moe_dtype latent_dtype; /* of the two projections; by default `dtype` */
+    /* If not 0, the weighted sum s becomes latent_norm s / sqrt(mean(s^2) + this) before it is
+     * brought back. That needs all of s, so the layer cannot be sharded. */
+    float latent_norm_epsilon;
 } moe_desc;
 
 #define MOE_DESC_INIT                                                                              \
@@ -301,7 +307,8 @@ MOE_API bool moe_layer_holds(const moe_layer *layer, int32_t expert);
 MOE_API moe_status moe_layer_set_expert(moe_layer *layer, int32_t expert, const moe_matrix *gate,
                                         const moe_matrix *up, const moe_matrix *down, void *stream);
 
-/* Exactly the arrays that the description calls for; memory as for moe_matrix. */
+/* The weights that every rank holds whole: exactly the arrays that the description calls for.
+ * Memory is as for moe_matrix. */
 typedef struct moe_router {
     size_t size;
     const void *weight;          /* router_dtype [E, H] */
@@ -309,6 +316,9 @@ typedef struct moe_router {
     const float *bias;           /* [E], added to the router matrix's product */
     const float *selection_bias; /* [E] */
     const float *expert_scales;  /* [E] */
+    const void *to_latent;       /* latent_dtype [Z, H] */
+    const void *from_latent;     /* latent_dtype [H, Z] */
+    const float *latent_norm;    /* [Z] */
 } moe_router;
 
 #define MOE_ROUTER_INIT                                                                            \

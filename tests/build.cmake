@@ -10,7 +10,7 @@ target_link_libraries(support PUBLIC static ${CMOCKA} Threads::Threads)
 target_compile_definitions(support PUBLIC $<$<BOOL:${MOEKIT_HAS_CUDA}>:MOEKIT_HAS_CUDA>)
 
 # These take a device as their first argument. `ctest -L gpu` runs them on the GPU.
-set(device_programs test_kernels test_routing test_weights test_failure_modes)
+set(device_programs test_kernels test_routing test_weights test_failure_modes test_latent)
 
 foreach(source ${test_programs})
   get_filename_component(name ${source} NAME_WE)

@@ -35,18 +35,18 @@ static void structs(void **state) {
     CHECK_STRUCT(moe_encoding, 32, AT(format, 0), AT(input_scaling, 4), AT(group_size, 8),
                  AT(scale_dtype, 12), AT(zero_points, 16), AT(act_order, 17), AT(quantize, 18),
                  AT(reserved, 19));
-    CHECK_STRUCT(moe_desc, 208, AT(size, 0), AT(hidden_size, 8), AT(intermediate_size, 12),
-                 AT(num_experts, 16), AT(top_k, 20), AT(dtype, 24), AT(scoring, 28),
-                 AT(num_groups, 32), AT(topk_groups, 36), AT(group_scoring, 40),
-                 AT(renormalize_epsilon, 44), AT(renormalize_floor, 48), AT(routed_scaling, 52),
-                 AT(sparsemixer_noise, 56), AT(router_dtype, 60), AT(renormalize, 64),
-                 AT(selection_bias, 65), AT(router_bias, 66), AT(expert_scales, 67),
-                 AT(weight_on_input, 68), AT(external_router, 69), AT(expert_bias, 70),
-                 AT(shared_gate, 71), AT(activation, 72), AT(activation_alpha, 76),
-                 AT(activation_limit, 80), AT(shared_intermediate_size, 84), AT(weights, 88),
-                 AT(shared_weights, 120), AT(latent_size, 152), AT(tp_size, 156), AT(tp_rank, 160),
-                 AT(ep_size, 164), AT(ep_rank, 168), AT(activation_precision, 172),
-                 AT(backend, 176), AT(batch_invariant, 207));
+    CHECK_STRUCT(
+        moe_desc, 216, AT(size, 0), AT(hidden_size, 8), AT(intermediate_size, 12),
+        AT(num_experts, 16), AT(top_k, 20), AT(dtype, 24), AT(scoring, 28), AT(num_groups, 32),
+        AT(topk_groups, 36), AT(group_scoring, 40), AT(renormalize_epsilon, 44),
+        AT(renormalize_floor, 48), AT(routed_scaling, 52), AT(sparsemixer_noise, 56),
+        AT(router_dtype, 60), AT(renormalize, 64), AT(selection_bias, 65), AT(router_bias, 66),
+        AT(expert_scales, 67), AT(weight_on_input, 68), AT(external_router, 69),
+        AT(expert_bias, 70), AT(shared_gate, 71), AT(activation, 72), AT(activation_alpha, 76),
+        AT(activation_limit, 80), AT(shared_intermediate_size, 84), AT(weights, 88),
+        AT(shared_weights, 120), AT(latent_size, 152), AT(tp_size, 156), AT(tp_rank, 160),
+        AT(ep_size, 164), AT(ep_rank, 168), AT(activation_precision, 172), AT(backend, 176),
+        AT(batch_invariant, 207), AT(latent_dtype, 208), AT(latent_norm_epsilon, 212));
     CHECK_STRUCT(moe_device, 120, AT(size, 0), AT(arch, 8), AT(index, 12), AT(multiprocessors, 16),
                  AT(shared_memory, 20), AT(name, 24));
     CHECK_STRUCT(moe_verdict, 304, AT(size, 0), AT(name, 8), AT(min_tokens, 16), AT(max_tokens, 24),
@@ -56,8 +56,9 @@ static void structs(void **state) {
                  AT(zero_points, 32), AT(group_index, 40), AT(bias, 48), AT(layout, 56),
                  AT(dtype, 60), AT(scale_dtype, 64), AT(bias_dtype, 68), AT(global_scale, 72),
                  AT(input_scale, 76), AT(stored_rows, 80), AT(first_row, 88), AT(row_step, 92));
-    CHECK_STRUCT(moe_router, 48, AT(size, 0), AT(weight, 8), AT(shared_gate, 16), AT(bias, 24),
-                 AT(selection_bias, 32), AT(expert_scales, 40));
+    CHECK_STRUCT(moe_router, 72, AT(size, 0), AT(weight, 8), AT(shared_gate, 16), AT(bias, 24),
+                 AT(selection_bias, 32), AT(expert_scales, 40), AT(to_latent, 48),
+                 AT(from_latent, 56), AT(latent_norm, 64));
     CHECK_STRUCT(moe_call, 120, AT(size, 0), AT(tokens, 8), AT(hidden, 16), AT(output, 24),
                  AT(logits, 32), AT(ids, 40), AT(weights, 48), AT(ids_out, 56), AT(weights_out, 64),
                  AT(entry, 72), AT(logits_dtype, 76), AT(ids_dtype, 80), AT(weights_dtype, 84),

@@ -159,9 +159,25 @@ static void some_blocks_need_more_than_hidden_states(void **state) {
     ASSERT_REFUSED(moe_forward(f.layer, &f.call), MOE_UNSUPPORTED, "external_router");
     assert_null(moe_layer_kernel(f.layer, MOE_FROM_HIDDEN, 1));
     assert_non_null(moe_layer_kernel(f.layer, MOE_FROM_LOGITS, 1));
+}
+
+static void every_entry_needs_the_latent_projections(void **state) {
+    moe_desc desc = plain_layer(H, 8, 1, 1);
+    const moe_matrix m = {.size = sizeof m, .data = f.workspace, .global_scale = 1, .row_step = 1};
+    moe_router r = {.size = sizeof r, .weight = f.router, .to_latent = f.router};
+    moe_call c;
+    (void)state;
     desc.latent_size = 4;
     create(desc);
-    ASSERT_REFUSED(moe_forward(f.layer, &f.call), MOE_UNSUPPORTED, "latent");
+    ASSERT_OK(moe_layer_set_expert(f.layer, 0, &m, &m, &m, NULL));
+    ASSERT_REFUSED(moe_layer_set_router(f.layer, &r, NULL), MOE_INVALID, "from_latent is NULL");
+    REFUSES("latent projections", FROM_IDS);
+    r.from_latent = r.latent_norm = f.router;
+    ASSERT_REFUSED(moe_layer_set_router(f.layer, &r, NULL), MOE_INVALID, "latent_norm is given");
+    r.latent_norm = NULL;
+    ASSERT_OK(moe_layer_set_router(f.layer, &r, NULL));
+    ASSERT_OK(moe_forward(f.layer, CHANGED(FROM_IDS)));
+    REFUSES("overlaps", c.hidden = f.output + (T * H - 1));
 }
 
 /* 6 TiB of weights. The matrices are refused before they are read. */
@@ -221,6 +237,7 @@ int main(void) {
         TEST(missing_weights_are_named),
         TEST(a_router_has_exactly_its_arrays),
         TEST(some_blocks_need_more_than_hidden_states),
+        TEST(every_entry_needs_the_latent_projections),
         TEST(a_layer_beyond_the_machine_is_refused),
         TEST(null_handles),
         TEST(each_thread_has_its_own_error),

@@ -249,6 +249,74 @@ static void the_router_is_never_narrowed(void **state) {
     ASSERT_REFUSED(load_model(folder, 0, &desc, NULL), MOE_BAD_FILE, "gate.weight is inf");
 }
 
+#define TO_LATENT BLOCK_PREFIX "routed_expert_down_proj.weight"
+#define FROM_LATENT BLOCK_PREFIX "routed_expert_up_proj.weight"
+
+/* The fixture's experts, 64 wide, become those of a block that is 80 wide. */
+static void make_latent(void) {
+    files_configure(files, "{'model_type': 'kimi_linear', 'first_k_dense_replace': 0, "
+                           "'hidden_size': 80, 'routed_expert_hidden_size': 64, "
+                           "'latent_moe_use_norm': true, 'rms_norm_eps': 0.25}");
+    files_add(files, "BF16", SHAPE(BLOCK_EXPERTS, 80), BLOCK_PREFIX "gate.weight");
+    files_add(files, "F32", SHAPE(BLOCK_EXPERTS), BLOCK_PREFIX "gate.e_score_correction_bias");
+    files_add(files, "BF16", SHAPE(96, 80), BLOCK_PREFIX "shared_experts.gate_proj.weight");
+    files_add(files, "BF16", SHAPE(96, 80), BLOCK_PREFIX "shared_experts.up_proj.weight");
+    files_add(files, "BF16", SHAPE(80, 96), BLOCK_PREFIX "shared_experts.down_proj.weight");
+    files_add(files, "BF16", SHAPE(64, 80), TO_LATENT);
+    files_add(files, "BF16", SHAPE(80, 64), FROM_LATENT);
+    files_add(files, "BF16", SHAPE(64), BLOCK_PREFIX "routed_expert_norm.weight");
+    files_write(files, 1);
+}
+
+static void assert_latent_refused(moe_status status, const char *words) {
+    files_write(files, 1);
+    ASSERT_REFUSED(load_model(folder, 0, NULL, NULL), status, words);
+    make_latent();
+}
+
+static void latent_projections_are_read_or_refused_by_name(void **state) {
+    (void)state;
+    make_latent();
+    *(uint16_t *)files_add(files, "F16", SHAPE(80, 64), FROM_LATENT) = moe_f16_encode(1.001f);
+    files_write(files, 1);
+    const moe_desc desc = described(folder);
+    assert_true(desc.latent_dtype == MOE_F32 && desc.latent_norm_epsilon == 0.25f);
+    ASSERT_OK(load_model(folder, 0, &desc, NULL));
+    ASSERT_CONTRADICTS(latent_dtype, MOE_BF16);
+    ASSERT_CONTRADICTS(latent_norm_epsilon, 0.0f);
+    ASSERT_CONTRADICTS(latent_size, 0);
+
+    files_add(files, "F8_E4M3", SHAPE(64, 80), TO_LATENT);
+    assert_latent_refused(MOE_UNSUPPORTED, "down_proj.weight is F8_E4M3, and latent projections");
+    files_add(files, "BF16", SHAPE(64, 80), FROM_LATENT);
+    assert_latent_refused(MOE_BAD_FILE, "up_proj.weight has shape [64, 80]");
+    files_configure(files, "{'latent_moe_use_norm': false}");
+    assert_latent_refused(MOE_BAD_FILE, "routed_expert_norm.weight has no place");
+    files_remove(files, TO_LATENT);
+    assert_latent_refused(MOE_BAD_FILE, TO_LATENT " is missing");
+    files_rename(files, FROM_LATENT, FROM_LATENT "_packed");
+    files_add(files, "I32", SHAPE(80, 8), FROM_LATENT "_packed");
+    assert_latent_refused(MOE_UNSUPPORTED, "weight_packed is I32, and latent projections");
+}
+
+static void latent_experts_load_alone_and_sharded(void **state) {
+    (void)state;
+    make_latent();
+    moe_desc desc = described(folder);
+    moe_layer *ranks[2] = {NULL};
+    desc.hidden_size = desc.latent_size;
+    desc.latent_size = desc.shared_intermediate_size = 0;
+    ASSERT_CONTRADICTS(external_router, false);
+    desc.external_router = true;
+    ASSERT_CONTRADICTS(shared_intermediate_size, 96);
+    for (desc.tp_size = 2; desc.tp_rank < 2; desc.tp_rank++)
+        ASSERT_OK(load_model(folder, 0, &desc, &ranks[desc.tp_rank]));
+    block.plan.shared = NULL;
+    assert_true(block_error(&block, ranks, 2) < 1e-5);
+    moe_layer_destroy(ranks[0]);
+    moe_layer_destroy(ranks[1]);
+}
+
 static void a_refused_load_changes_no_weight(void **state) {
     (void)state;
     files_write(files, 1);
@@ -325,6 +393,8 @@ int main(void) {
         TEST(hub_names_resolve_through_the_caches_links),
         TEST(a_layer_must_match_the_checkpoint),
         TEST(the_router_is_never_narrowed),
+        TEST(latent_projections_are_read_or_refused_by_name),
+        TEST(latent_experts_load_alone_and_sharded),
         TEST(a_refused_load_changes_no_weight),
         TEST(threads_can_share_a_checkpoint),
         TEST(null_arguments_are_refused),

@@ -19,6 +19,12 @@ static void bad_shapes_are_refused(void **state) {
     REFUSES(MOE_INVALID, "intermediate_size is -1", d.intermediate_size = -1);
     REFUSES(MOE_INVALID, "shared_intermediate_size", d.shared_intermediate_size = -1);
     REFUSES(MOE_INVALID, "latent_size", d.latent_size = -1);
+    REFUSES(MOE_INVALID, "latent_dtype", d.latent_size = 8, d.latent_dtype = MOE_I32);
+    REFUSES(MOE_INVALID, "latent_norm_epsilon", d.latent_size = 8, d.latent_norm_epsilon = -1);
+    REFUSES(MOE_UNSUPPORTED, "cannot be sharded", d.latent_size = d.tp_size = 8,
+            d.latent_norm_epsilon = 1);
+    REFUSES(MOE_UNSUPPORTED, "cannot be sharded", d.latent_size = d.ep_size = 8,
+            d.latent_norm_epsilon = 1);
     REFUSES(MOE_INVALID, "num_experts is 1025", d.num_experts = MOE_MAX_EXPERTS + 1);
     REFUSES(MOE_INVALID, "top_k is 0", d.top_k = 0);
     REFUSES(MOE_INVALID, "num_experts is only 16", d.top_k = 17);
@@ -114,8 +120,11 @@ static void one_layer_has_one_normal_form(void **state) {
     base.weights.format = MOE_FORMAT_INT8;
     IGNORES(d.weights.group_size = -1, d.weights.act_order = true);
     IGNORES(d.weights.scale_dtype = MOE_BF16, d.weights.input_scaling = MOE_INPUT_DYNAMIC);
+    IGNORES(d.latent_dtype = MOE_F32, d.latent_norm_epsilon = NAN);
+    base.external_router = true;
+    IGNORES(d.router_bias = true);
     base.latent_size = 64;
-    IGNORES(d.external_router = d.router_bias = true);
+    IGNORES(d.latent_dtype = MOE_BF16);
 }
 
 static void defaults_follow_the_dtype(void **state) {

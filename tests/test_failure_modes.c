@@ -557,11 +557,28 @@ static void batch_invariance(void) {
     }
 }
 
+static void latent_batch_invariance(void) {
+    for (int i = 0; i < 2; i++) {
+        moe_desc desc = plain_layer(1064, 32, 8, 3);
+        desc.batch_invariant = true;
+        desc.latent_size = 76;
+        desc.latent_norm_epsilon = i ? 1e-5f : 0.0f;
+        desc.shared_intermediate_size = i ? 32 : 0;
+        pool p = pool_create(&desc, 7);
+        for (walk w = walk_over("", &desc); walk_next_loaded(&w);)
+            check_invariance(&p, &w, MOE_FROM_HIDDEN);
+        pool_destroy(&p);
+    }
+}
+
 static void graphs_replay_with_other_routing(void) {
     static const int64_t plans[][GRAPH_CALLS] = {{1, 1, 1}, {8, 3, 8}, {37, 4, 100}};
-    for (int f = 0; f < MOE_COUNT(common_formats); f++) {
+    const int formats = MOE_COUNT(common_formats);
+    for (int f = 0; f <= formats; f++) {
         moe_desc desc =
-            layer_of(common_formats[f], on_gpu() ? 512 : 64, on_gpu() ? 256 : 32, 16, 4);
+            layer_of(common_formats[f % formats], on_gpu() ? 512 : 64, on_gpu() ? 256 : 32, 16, 4);
+        desc.latent_size = f == formats ? desc.hidden_size / 2 : 0;
+        desc.latent_norm_epsilon = 1e-5f;
         desc.shared_intermediate_size = f % 2 ? 0 : desc.intermediate_size;
         desc.shared_weights = desc.weights;
         desc.shared_gate = true;
@@ -659,6 +676,7 @@ int main(int argc, char **argv) {
         SUITE_TEST(all_tokens_on_the_same_experts),
         SUITE_TEST(the_same_call_gives_the_same_bits),
         SUITE_TEST(batch_invariance),
+        SUITE_TEST(latent_batch_invariance),
         SUITE_TEST(exported_routing_can_be_fed_back),
         SUITE_TEST(kernels_hand_over_as_explained),
         SUITE_TEST(graphs_replay_with_other_routing),

@@ -97,7 +97,7 @@ static void layers_are_placed_as_each_family_says(void **state) {
         {"hunyuan", "{'moe_layer_num_skipped': 2}", "--EEEE"},
         {"nemotron_h", "{}", "--E-EE"},
         {"nemotron_h", "{'num_hidden_layers': null, 'layers_block_type': ['mamba', 'moe']}", "-E"},
-        {"nemotron_h", "{'moe_latent_size': 16}", "--x-xx"},
+        {"nemotron_h", "{'moe_latent_size': 16}", "--E-EE"},
         {"gemma4", "{}", "xxxxxx"},
     };
     for (int i = 0; i < MOE_COUNT(cases); i++) {
@@ -132,6 +132,7 @@ static void options_are_honoured(void **state) {
                   "'activation_situ_linear_beta': 25, 'routed_expert_hidden_size': 16}");
     assert_true(d.activation == MOE_SITU && d.activation_alpha == 4.0f);
     assert_true(d.activation_limit == 25.0f && d.latent_size == 16);
+    assert_true(d.latent_norm_epsilon == 0.0f);
     d = described("hunyuan", "{'moe_layer_num_skipped': 1, 'moe_topk': [1, 5, 1, 1, 1, 1], "
                              "'use_mixed_mlp_moe': false, 'hidden_size': 64.0}");
     assert_true(d.top_k == 5 && !d.shared_intermediate_size && d.router_dtype == MOE_F32);
@@ -183,6 +184,9 @@ static void bad_configs_are_refused_by_name(void **state) {
         {"nemotron_h", "{'mlp_bias': true}", "mlp_bias is true", MOE_UNSUPPORTED},
         {"nemotron_h", "{'mlp_hidden_act': 'silu'}", "mlp_hidden_act", MOE_UNSUPPORTED},
         {"nemotron_h", "{'hybrid_override_pattern': 'M'}", "no letter for layer 1", MOE_BAD_FILE},
+        {"kimi_k3",
+         "{'routed_expert_hidden_size': 8, 'latent_moe_use_norm': true, 'rms_norm_eps': 0}",
+         "rms_norm_eps is 0", MOE_UNSUPPORTED},
         {"minimax_m2", "{'shared_intermediate_size': 8}", "shared_intermediate_size",
          MOE_UNSUPPORTED},
         {"ernie4_5_moe", "{'use_bias': true}", "use_bias", MOE_UNSUPPORTED},

@@ -157,10 +157,6 @@ def expectation(case, layer, x):
         _, weights, ids = router(residual)
         logits = router.proj(router.norm(residual) * router.scale * router.scalar_root_size)
         return layer.experts(x, ids, weights), x, FROM_LOGITS, {"logits": logits}
-    if case.endswith(":latent"):
-        logits, weights, ids = layer.mixer.gate(x)
-        latent = layer.mixer.fc1_latent_proj(x).bfloat16().float()
-        return layer.mixer.experts(latent, ids, weights), latent, FROM_LOGITS, {"logits": logits}
     if case.endswith(":hashed"):
         tokens = torch.arange(TOKENS) % SMALL["vocab_size"]
         _, weights, ids = layer.mlp.gate(x, tokens)

@@ -110,8 +110,6 @@ static void without_a_router(void) {
     add_shared(&desc, 64, MOE_FORMAT_BF16, true);
     desc.external_router = true;
     check_layer("external", &desc);
-    desc.latent_size = 80;
-    check_layer("latent", &desc);
 }
 
 static void f32_on_the_cpu(void) {

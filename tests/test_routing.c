@@ -77,6 +77,8 @@ static moe_router draw_router(const moe_desc *d, chance *c) {
     r.selection_bias = draw_array(c, d->selection_bias, MOE_F32, experts,
                                   experts % 3 ? -6.0 * score : 0.0, 0.5 * score);
     r.expert_scales = draw_array(c, d->expert_scales, MOE_F32, experts, 1.0, 0.2);
+    const int64_t projection = (int64_t)d->latent_size * d->hidden_size;
+    r.to_latent = r.from_latent = draw_array(c, projection, d->latent_dtype, projection, 0.0, unit);
     return r;
 }
 
@@ -308,6 +310,14 @@ static void on_a_shard(void) {
         check_routing("", &desc);
 }
 
+/* The router reads the hidden states, not their projection. */
+static void with_latent_experts(void) {
+    moe_desc desc = biased_sigmoid(64, 1, 1);
+    desc.latent_size = 24;
+    for (; desc.shared_intermediate_size <= 4; desc.shared_intermediate_size += 4)
+        check_routing("", &desc);
+}
+
 static void random_routers(void) {
     for (uint64_t seed = 0; seed < 48; seed++) {
         moe_desc desc = router_only(48, 0, 0);
@@ -322,6 +332,7 @@ static void random_routers(void) {
 int main(int argc, char **argv) {
     static const suite_test tests[] = {
         SUITE_TEST(published_routers), SUITE_TEST(expert_counts), SUITE_TEST(groups),
-        SUITE_TEST(router_product),    SUITE_TEST(on_a_shard),    SUITE_TEST(random_routers)};
+        SUITE_TEST(router_product),    SUITE_TEST(on_a_shard),    SUITE_TEST(with_latent_experts),
+        SUITE_TEST(random_routers)};
     return suite_main(argc, argv, tests, MOE_COUNT(tests));
 }

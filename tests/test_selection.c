@@ -122,6 +122,8 @@ static void walk_layers(const moe_device *device) {
             desc.shared_weights = encodings[(e + a) % MAIN_ENCODINGS];
             desc.batch_invariant = (e + a) % 5 == 0;
             desc.activation_precision = a % 4 ? 0 : 16;
+            desc.latent_size = (e + a) % 4 ? 0 : 520;
+            desc.latent_norm_epsilon = (float)(a % 2);
             set_activation(&desc, a);
             /* No modular kernel is refused for its routing. */
             const uint32_t modular = check_requests(&desc, device);

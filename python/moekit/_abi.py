@@ -53,6 +53,8 @@ class Desc(_Sized):
         *_each(i32, "latent_size tp_size tp_rank ep_size ep_rank activation_precision"),
         ("backend", c_char * 31),
         ("batch_invariant", c_bool),
+        ("latent_dtype", i32),
+        ("latent_norm_epsilon", c_float),
     )
 
 
@@ -92,6 +94,7 @@ class Router(_Sized):
     _fields_ = (
         ("size", c_size_t),
         *_each(c_void_p, "weight shared_gate bias selection_bias expert_scales"),
+        *_each(c_void_p, "to_latent from_latent latent_norm"),
     )
 
 

@@ -162,7 +162,7 @@ class MoE(torch.nn.Module):
 
     @property
     def hidden_size(self) -> int:
-        """The last dimension of hidden states: for experts in a latent space, its width."""
+        """The last dimension of hidden states."""
         return self._layer.width
 
     @property

@@ -54,7 +54,7 @@ class Layer:
         self.desc, self.device = desc, resolve(device)
         self.gpu = self.device.index if self.device.type == "cuda" else -1
         self.dtype = next(dtype for dtype, code in FLOATS.items() if code == desc.dtype)
-        self.width: int = desc.latent_size or desc.hidden_size
+        self.width: int = desc.hidden_size
         self.top_k: int = desc.top_k
         self.calls = 0
         self.workspace_sizes: dict[int, int] = {}
@@ -87,7 +87,8 @@ class Layer:
         desc = self.desc
         chosen = [verdict.name for verdict in verdicts(desc, self.facts) if verdict.selected]
         return (
-            f"{desc.num_experts} experts of {desc.intermediate_size} x {self.width}, "
+            f"{desc.num_experts} experts of {desc.intermediate_size} x "
+            f"{desc.latent_size or self.width}, "
             f"top {desc.top_k}, {format_of(desc.weights)}, {' and '.join(chosen)} on {self.device}"
         )
 

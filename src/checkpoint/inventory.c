@@ -9,8 +9,9 @@ static const char layer_prefixes[] =
     "model.language_model.model.layers.";
 static const char block_prefixes[] = "mlp.|block_sparse_moe.|feed_forward.|mixer.|ffn.|moe.";
 static const char router_keys[] = "gate.|router.";
-static const char other_keys[] = "experts.|shared_expert|shared_mlp.|input_linear.|output_linear.|"
-                                 "e_score_correction_bias|moe_statics.";
+static const char other_keys[] =
+    "experts.|shared_expert|shared_mlp.|input_linear.|output_linear.|"
+    "e_score_correction_bias|moe_statics.|fc1_latent_proj.|fc2_latent_proj.|routed_expert_";
 
 /* In sorted records that each begin with a string, the first that does not sort before `text`. */
 static size_t lower_bound(const void *records, size_t count, size_t size, const char *text) {

@@ -40,6 +40,18 @@ static moe_status check_encoding(const char *prefix, const moe_encoding *layer,
     return compare(prefix, fields, MOE_COUNT(fields));
 }
 
+/* Of a block with latent experts, a layer may be those experts alone. */
+static moe_desc part_wanted(const moe_desc *layer, moe_desc stored) {
+    if (layer->latent_size || layer->hidden_size != stored.latent_size)
+        return stored;
+    stored.hidden_size = stored.latent_size;
+    stored.latent_size = stored.shared_intermediate_size = 0;
+    stored.latent_norm_epsilon = 0.0f;
+    stored.shared_weights = (moe_encoding){0};
+    stored.external_router = true;
+    return stored;
+}
+
 /* A layer may also leave the router matrix to its caller. */
 static moe_status check_description(const moe_desc *layer, const moe_desc *stored) {
     const comparison fields[] = {
@@ -66,6 +78,7 @@ static moe_status check_description(const moe_desc *layer, const moe_desc *store
         FIELD(shared_intermediate_size),
         FIELD(shared_gate),
         FIELD(latent_size),
+        FIELD(latent_norm_epsilon),
         {"external_router", layer->external_router,
          layer->external_router || stored->external_router},
         {"router_bias", layer->router_bias, stored->router_bias && !layer->external_router},
@@ -122,19 +135,22 @@ static moe_status set_expert(moe_layer *layer, int32_t expert, moe_module m[MOE_
     return status == MOE_INVALID ? MOE_BAD_FILE : status;
 }
 
-/* Copies a router tensor as `dtype`, which must hold every value exactly. */
-static moe_status copy_router_array(const moe_item *item, moe_dtype dtype, size_t bytes,
+/* Copies a router tensor in the layer's type, which must hold every value exactly. */
+static moe_status copy_router_array(const moe_item *item, const moe_desc *desc, int array,
                                     void **copy) {
+    const moe_dtype dtype = moe_router_dtype(desc, array), stored = moe_item_float_type(item);
+    const size_t bytes = moe_router_bytes(desc, array);
     *copy = malloc(bytes);
     if (!*copy)
         return MOE_NO_MEMORY();
     for (int64_t i = 0; i < (int64_t)(bytes / moe_dtype_size(dtype)); i++) {
-        const float value = moe_load_float(item->tensor.data, moe_item_float_type(item), i);
+        const float value = moe_load_float(item->tensor.data, stored, i);
         if (!isfinite(value))
             return MOE_FAIL(MOE_BAD_FILE, "element %lld of the tensor %s is %g", (long long)i,
                             item->name, value);
         if (moe_round_to(dtype, value) != value)
-            return MOE_FAIL(MOE_INVALID, "the layer's router_dtype is %s, too narrow for %s",
+            return MOE_FAIL(MOE_INVALID, "the layer's %s_dtype is %s, too narrow for %s",
+                            array < MOE_ROUTER_TO_LATENT ? "router" : "latent",
                             moe_dtype_name(dtype), item->name);
         moe_store_float(*copy, dtype, i, value);
     }
@@ -146,25 +162,19 @@ static moe_status load(moe_layer *layer, moe_survey *s, void *router[MOE_ROUTER_
                        void *stream) {
     const moe_desc *desc = &layer->chosen.model.desc;
     MOE_TRY(moe_survey_run(s));
-    MOE_TRY(check_description(desc, &s->desc));
+    const moe_desc stored = part_wanted(desc, s->desc);
+    MOE_TRY(check_description(desc, &stored));
     for (int32_t expert = MOE_SHARED_EXPERT; expert < desc->num_experts; expert++)
         if (moe_layer_holds(layer, expert))
             MOE_TRY(fit_expert(moe_layer_bank(layer, expert), s->experts[expert + 1]));
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
         if (moe_router_bytes(desc, i))
-            MOE_TRY(copy_router_array(s->router[i],
-                                      i < MOE_ROUTER_BIAS ? desc->router_dtype : MOE_F32,
-                                      moe_router_bytes(desc, i), &router[i]));
+            MOE_TRY(copy_router_array(s->router[i], desc, i, &router[i]));
 
     for (int32_t expert = MOE_SHARED_EXPERT; expert < desc->num_experts; expert++)
         if (moe_layer_holds(layer, expert))
             MOE_TRY(set_expert(layer, expert, s->experts[expert + 1], stream));
-    const moe_router arrays = {.size = sizeof arrays,
-                               .weight = router[MOE_ROUTER_WEIGHT],
-                               .shared_gate = router[MOE_ROUTER_SHARED_GATE],
-                               .bias = router[MOE_ROUTER_BIAS],
-                               .selection_bias = router[MOE_ROUTER_SELECTION_BIAS],
-                               .expert_scales = router[MOE_ROUTER_EXPERT_SCALES]};
+    const moe_router arrays = moe_router_of(router);
     return moe_layer_set_router(layer, &arrays, stream);
 }
 

@@ -48,11 +48,33 @@ static moe_status find_router_array(moe_survey *s, int array, const char *name, 
         item = item ? item : moe_module_find(&named, "qweight|weight_packed");
         if (!item)
             return moe_inventory_missing(&s->inventory, key);
-        return MOE_FAIL(MOE_UNSUPPORTED, "the tensor %s is %s, and routers must be unquantized",
-                        item->name, item->tensor.dtype);
+        return MOE_FAIL(MOE_UNSUPPORTED, "the tensor %s is %s, and %s must be unquantized",
+                        item->name, item->tensor.dtype,
+                        array < MOE_ROUTER_TO_LATENT ? "routers" : "latent projections");
     }
     s->router[array] = item;
     return moe_module_array(&(moe_module){0}, item, MOE_FLOAT_DTYPES, rows, cols, &data);
+}
+
+/* A type that holds both tensors. `second` may be NULL. */
+static moe_dtype common_type(const moe_item *first, const moe_item *second) {
+    const moe_dtype dtype = moe_item_float_type(first);
+    return second && moe_item_float_type(second) != dtype ? MOE_F32 : dtype;
+}
+
+static moe_status find_latent(moe_survey *s) {
+    const moe_names *names = s->family->names;
+    const int32_t hidden = s->desc.hidden_size, latent = s->desc.latent_size;
+    MOE_TRY(find_router_array(s, MOE_ROUTER_TO_LATENT, names->to_latent, ".weight", NULL, latent,
+                              hidden));
+    MOE_TRY(find_router_array(s, MOE_ROUTER_FROM_LATENT, names->from_latent, ".weight", NULL,
+                              hidden, latent));
+    s->desc.latent_dtype =
+        common_type(s->router[MOE_ROUTER_TO_LATENT], s->router[MOE_ROUTER_FROM_LATENT]);
+    if (s->desc.latent_norm_epsilon == 0.0f)
+        return MOE_OK;
+    return find_router_array(s, MOE_ROUTER_LATENT_NORM, names->latent_norm, ".weight", NULL, 1,
+                             latent);
 }
 
 static moe_status find_router(moe_survey *s) {
@@ -74,13 +96,10 @@ static moe_status find_router(moe_survey *s) {
     if (d->expert_scales)
         MOE_TRY(find_router_array(s, MOE_ROUTER_EXPERT_SCALES, "router.per_expert_scale", "", NULL,
                                   1, experts));
-    const moe_item *weight = s->router[MOE_ROUTER_WEIGHT],
-                   *gate = s->router[MOE_ROUTER_SHARED_GATE];
-    if (weight)
-        s->desc.router_dtype = gate && moe_item_float_type(gate) != moe_item_float_type(weight)
-                                   ? MOE_F32
-                                   : moe_item_float_type(weight);
-    return MOE_OK;
+    if (s->router[MOE_ROUTER_WEIGHT])
+        s->desc.router_dtype =
+            common_type(s->router[MOE_ROUTER_WEIGHT], s->router[MOE_ROUTER_SHARED_GATE]);
+    return d->latent_size ? find_latent(s) : MOE_OK;
 }
 
 moe_status moe_survey_run(moe_survey *s) {

@@ -79,7 +79,6 @@ static moe_status normalize_routing(moe_desc *d) {
         d->sparsemixer_noise = 0.0f;
     else if (d->selection_bias || d->num_groups > 1)
         return MOE_FAIL(MOE_INVALID, "sparsemixer scoring takes no selection_bias or num_groups");
-    d->external_router = d->external_router || d->latent_size;
     d->router_bias = d->router_bias && !d->external_router;
     MOE_TRY(positive("routed_scaling", d->routed_scaling));
     MOE_TRY(not_negative("renormalize_epsilon", d->renormalize_epsilon));
@@ -140,6 +139,22 @@ static moe_status normalize_shard(moe_desc *d) {
     return in_range("ep_rank", d->ep_rank, 0, d->ep_size - 1);
 }
 
+static moe_status normalize_latent(moe_desc *d) {
+    if (!d->latent_size) {
+        d->latent_dtype = MOE_DTYPE_DEFAULT;
+        d->latent_norm_epsilon = 0.0f;
+        return MOE_OK;
+    }
+    MOE_TRY(not_negative("latent_norm_epsilon", d->latent_norm_epsilon));
+    if (d->latent_norm_epsilon > 0.0f && (d->tp_size > 1 || d->ep_size > 1))
+        return MOE_FAIL(MOE_UNSUPPORTED,
+                        "a block with a norm after its latent experts (latent_norm_epsilon) cannot "
+                        "be sharded, since the norm needs the sum of all ranks; shard the experts "
+                        "alone, as a layer with hidden_size %d",
+                        d->latent_size);
+    return float_type("latent_dtype", &d->latent_dtype, d->dtype);
+}
+
 static moe_status normalize_request(moe_desc *d) {
     if (d->activation_precision != 0 && d->activation_precision != 8 &&
         d->activation_precision != 16)
@@ -167,6 +182,7 @@ moe_status moe_desc_read(const moe_desc *given, moe_desc *normal) {
     MOE_TRY(normalize_encoding(&normal->weights, normal->dtype));
     MOE_TRY(normalize_encoding(&normal->shared_weights, normal->dtype));
     MOE_TRY(normalize_shard(normal));
+    MOE_TRY(normalize_latent(normal));
     return normalize_request(normal);
 }
 

@@ -20,7 +20,8 @@ typedef struct moe_router_matrix {
     const float *bias;       /* [E], or NULL */
 } moe_router_matrix;
 
-/* A layer as its back end sees it. Arrays are on the device. */
+/* A layer as its back end sees it. Arrays are on the device. The model of a pass is never latent:
+ * desc.hidden_size and routed.hidden are both the width of its hidden states and output. */
 typedef struct moe_model {
     moe_desc desc;
     moe_device device;

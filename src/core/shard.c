@@ -23,7 +23,7 @@ static moe_bank make_bank(const moe_desc *desc, const moe_encoding *encoding, sp
     return (moe_bank){
         .first_expert = experts.first,
         .experts = features.count ? experts.count : 0,
-        .hidden = desc->latent_size ? desc->latent_size : desc->hidden_size,
+        .hidden = desc->hidden_size,
         .full_width = width,
         .first_feature = features.first,
         .width = features.count,
@@ -40,6 +40,7 @@ moe_bank moe_routed_bank(const moe_desc *desc) {
     const span experts = deal(desc->num_experts, 1, desc->ep_size, desc->ep_rank);
     moe_bank bank = make_bank(desc, &desc->weights, experts, desc->intermediate_size, desc->tp_size,
                               desc->tp_rank);
+    bank.hidden = desc->latent_size ? desc->latent_size : desc->hidden_size;
     bank.bias = desc->expert_bias;
     bank.weight_on_input = desc->weight_on_input;
     return bank;
@@ -47,8 +48,7 @@ moe_bank moe_routed_bank(const moe_desc *desc) {
 
 /* The shared expert sees every token, so all ranks of both kinds split its width. */
 moe_bank moe_shared_bank(const moe_desc *desc) {
-    const int32_t width = desc->latent_size ? 0 : desc->shared_intermediate_size;
-    return make_bank(desc, &desc->shared_weights, (span){0, 1}, width,
+    return make_bank(desc, &desc->shared_weights, (span){0, 1}, desc->shared_intermediate_size,
                      (int64_t)desc->tp_size * desc->ep_size,
                      (int64_t)desc->ep_rank * desc->tp_size + desc->tp_rank);
 }

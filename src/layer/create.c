@@ -5,16 +5,32 @@
 #include <float.h>
 #include <stdlib.h>
 
-size_t moe_router_bytes(const moe_desc *desc, int array) {
-    const size_t row = (size_t)desc->hidden_size * moe_dtype_size(desc->router_dtype);
-    const size_t per_expert = (size_t)desc->num_experts * sizeof(float);
+static int64_t router_elements(const moe_desc *desc, int array) {
+    const int64_t hidden = desc->hidden_size, experts = desc->num_experts;
     switch (array) {
-    case MOE_ROUTER_WEIGHT: return desc->external_router ? 0 : row * (size_t)desc->num_experts;
-    case MOE_ROUTER_SHARED_GATE: return desc->shared_gate && !desc->latent_size ? row : 0;
-    case MOE_ROUTER_BIAS: return desc->router_bias ? per_expert : 0;
-    case MOE_ROUTER_SELECTION_BIAS: return desc->selection_bias ? per_expert : 0;
-    default: return desc->expert_scales ? per_expert : 0;
+    case MOE_ROUTER_WEIGHT: return desc->external_router ? 0 : experts * hidden;
+    case MOE_ROUTER_SHARED_GATE: return desc->shared_gate ? hidden : 0;
+    case MOE_ROUTER_BIAS: return desc->router_bias ? experts : 0;
+    case MOE_ROUTER_SELECTION_BIAS: return desc->selection_bias ? experts : 0;
+    case MOE_ROUTER_EXPERT_SCALES: return desc->expert_scales ? experts : 0;
+    case MOE_ROUTER_LATENT_NORM: return desc->latent_norm_epsilon > 0.0f ? desc->latent_size : 0;
+    default: return desc->latent_size * hidden;
     }
+}
+
+moe_dtype moe_router_dtype(const moe_desc *desc, int array) {
+    if (array == MOE_ROUTER_TO_LATENT || array == MOE_ROUTER_FROM_LATENT)
+        return desc->latent_dtype;
+    return array <= MOE_ROUTER_SHARED_GATE ? desc->router_dtype : MOE_F32;
+}
+
+size_t moe_router_bytes(const moe_desc *desc, int array) {
+    return (size_t)router_elements(desc, array) * moe_dtype_size(moe_router_dtype(desc, array));
+}
+
+moe_router moe_router_of(void *const arrays[MOE_ROUTER_ARRAYS]) {
+    return (moe_router){sizeof(moe_router), arrays[0], arrays[1], arrays[2], arrays[3],
+                        arrays[4],          arrays[5], arrays[6], arrays[7]};
 }
 
 void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena) {

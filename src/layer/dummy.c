@@ -51,28 +51,35 @@ static moe_status load_expert(moe_layer *layer, int32_t expert, uint32_t seed, v
     return status;
 }
 
-static moe_status load_router(moe_layer *layer, uint32_t seed, void *stream) {
-    const moe_desc *desc = &layer->chosen.model.desc;
+static void fill_router_array(const moe_desc *desc, int array, uint32_t seed, void *values) {
     const float unit = 1.0f / sqrtf((float)desc->hidden_size);
+    const float latent_unit = 1.0f / sqrtf((float)moe_max(desc->latent_size, 1));
     /* A softmax score is near 1 / E, and a larger bias would send every token the same way. */
     const float nudge = 0.02f / (desc->scoring == MOE_SOFTMAX ? (float)desc->num_experts : 1.0f);
-    const float deviations[MOE_ROUTER_ARRAYS] = {unit, unit, 0.1f, nudge, 0.1f};
+    const float deviations[MOE_ROUTER_ARRAYS] = {unit, unit, 0.1f,        nudge,
+                                                 0.1f, unit, latent_unit, 0.1f};
+    const float mean =
+        (float)(array == MOE_ROUTER_EXPERT_SCALES || array == MOE_ROUTER_LATENT_NORM);
+    const moe_dtype dtype = moe_router_dtype(desc, array);
+    const int64_t count = (int64_t)(moe_router_bytes(desc, array) / moe_dtype_size(dtype));
+    for (int64_t i = 0; i < count; i++)
+        moe_store_float(values, dtype, i,
+                        deviations[array] * moe_hash_normal(moe_hash(seed, (uint32_t)i)) + mean);
+}
+
+static moe_status load_router(moe_layer *layer, uint32_t seed, void *stream) {
+    const moe_desc *desc = &layer->chosen.model.desc;
     void *arrays[MOE_ROUTER_ARRAYS] = {NULL};
     moe_status status = MOE_OK;
     for (int a = 0; a < MOE_ROUTER_ARRAYS && status == MOE_OK; a++) {
-        const moe_dtype dtype = a <= MOE_ROUTER_SHARED_GATE ? desc->router_dtype : MOE_F32;
         const size_t bytes = moe_router_bytes(desc, a);
         arrays[a] = bytes ? malloc(bytes) : NULL;
-        if (bytes && !arrays[a])
+        if (arrays[a])
+            fill_router_array(desc, a, moe_hash(seed, (uint32_t)a), arrays[a]);
+        else if (bytes)
             status = MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a dummy router");
-        const uint32_t array_seed = moe_hash(seed, (uint32_t)a);
-        for (uint32_t i = 0; arrays[a] && i < bytes / moe_dtype_size(dtype); i++) {
-            const float noise = deviations[a] * moe_hash_normal(moe_hash(array_seed, i));
-            moe_store_float(arrays[a], dtype, i, noise + (float)(a == MOE_ROUTER_EXPERT_SCALES));
-        }
     }
-    const moe_router router = {sizeof router, arrays[0], arrays[1],
-                               arrays[2],     arrays[3], arrays[4]};
+    const moe_router router = moe_router_of(arrays);
     if (status == MOE_OK)
         status = moe_layer_set_router(layer, &router, stream);
     for (int a = 0; a < MOE_ROUTER_ARRAYS; a++)

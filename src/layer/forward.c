@@ -1,6 +1,6 @@
 /* Checks a call, picks its kernel and cuts it into passes that fit the workspace. */
 #include "core/error.h"
-#include "layer/layer.h"
+#include "layer/latent.h"
 
 enum {
     ALIGNMENT = 256,
@@ -14,16 +14,15 @@ size_t moe_workspace_size(const moe_layer *layer, int64_t tokens) {
     if (!layer || tokens < 1)
         return 0;
     const moe_selection *chosen = &layer->chosen;
-    return chosen->backend->workspace(&chosen->model, moe_min(tokens, MAX_PASS_TOKENS)) + ALIGNMENT;
+    tokens = moe_min(tokens, MAX_PASS_TOKENS);
+    return ALIGNMENT + (chosen->model.desc.latent_size
+                            ? moe_latent_workspace(layer, tokens)
+                            : chosen->backend->workspace(&chosen->model, tokens));
 }
 
 static moe_status check_entry(const moe_desc *desc, moe_entry entry) {
     if ((unsigned)entry > MOE_FROM_IDS)
         return MOE_FAIL(MOE_INVALID, "entry is %d, which is no moe_entry", entry);
-    if (entry == MOE_FROM_HIDDEN && desc->latent_size)
-        return MOE_FAIL(MOE_UNSUPPORTED,
-                        "this block's experts work in a latent space, so it cannot run from hidden "
-                        "states alone: project them, and use the logits or ids entry");
     if (entry == MOE_FROM_HIDDEN && desc->external_router)
         return MOE_FAIL(MOE_UNSUPPORTED,
                         "this block's routing needs more than its hidden states (external_router "
@@ -81,7 +80,7 @@ static moe_status check_array(const char *field, const void *array, bool wanted,
 }
 
 static size_t row_bytes(const moe_model *model) {
-    return (size_t)model->routed.hidden * moe_dtype_size(model->desc.dtype);
+    return (size_t)model->desc.hidden_size * moe_dtype_size(model->desc.dtype);
 }
 
 static moe_status check_arrays(const moe_model *model, const moe_call *c, bool experts_run) {
@@ -112,6 +111,9 @@ static moe_status check_ready(const moe_layer *layer, const moe_call *call, bool
         if (moe_layer_bank(layer, e) && !layer->expert_set[e + 1])
             return e < 0 ? MOE_FAIL(MOE_INVALID, "the shared expert's weights have not been set")
                          : MOE_FAIL(MOE_INVALID, "the weights of expert %d have not been set", e);
+    if (!layer->router_set && experts_run && model->desc.latent_size)
+        return MOE_FAIL(MOE_INVALID,
+                        "the latent projections have not been set (moe_layer_set_router)");
     const bool routes = call->entry != MOE_FROM_IDS;
     if (!layer->router_set &&
         (call->entry == MOE_FROM_HIDDEN || (experts_run && model->router.shared_gate) ||
@@ -168,6 +170,13 @@ static moe_call slice(const moe_model *model, moe_call c, int64_t first, int64_t
 }
 
 /* Runs `kernel`, or without one the routing alone. */
+static moe_status run_pass(const moe_layer *layer, const moe_kernel *kernel, const moe_pass *pass) {
+    const moe_model *model = &layer->chosen.model;
+    if (model->desc.latent_size)
+        return kernel ? moe_latent_forward(layer, pass) : moe_latent_route(layer, pass);
+    return kernel ? kernel->forward(model, pass) : layer->chosen.backend->route(model, pass);
+}
+
 static moe_status run(const moe_layer *layer, const moe_call *call, const moe_kernel *kernel) {
     const moe_model *model = &layer->chosen.model;
     if (call->tokens == 0)
@@ -181,8 +190,7 @@ static moe_status run(const moe_layer *layer, const moe_call *call, const moe_ke
     for (int64_t first = 0; first < call->tokens; first += step) {
         const moe_pass pass = {slice(model, *call, first, moe_min(step, call->tokens - first)),
                                call->context->counters};
-        MOE_TRY(kernel ? kernel->forward(model, &pass)
-                       : layer->chosen.backend->route(model, &pass));
+        MOE_TRY(run_pass(layer, kernel, &pass));
     }
     return MOE_OK;
 }

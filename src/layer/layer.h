@@ -20,6 +20,9 @@ enum {
     MOE_ROUTER_BIAS,
     MOE_ROUTER_SELECTION_BIAS,
     MOE_ROUTER_EXPERT_SCALES,
+    MOE_ROUTER_TO_LATENT,
+    MOE_ROUTER_FROM_LATENT,
+    MOE_ROUTER_LATENT_NORM,
     MOE_ROUTER_ARRAYS
 };
 
@@ -48,6 +51,9 @@ moe_status moe_select(const moe_desc *desc, const moe_device *device, moe_select
 
 /* The size of one of the router's arrays; 0 if the layer does not have it. */
 size_t moe_router_bytes(const moe_desc *desc, int array);
+moe_dtype moe_router_dtype(const moe_desc *desc, int array);
+
+moe_router moe_router_of(void *const arrays[MOE_ROUTER_ARRAYS]);
 
 /* Divides a layer's memory among its router and banks. */
 void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena);

@@ -75,6 +75,8 @@ static bool is_usable(const moe_kernel *kernel, moe_model *model, moe_verdict *v
         return false;
     else if (kernel->monolithic && desc->batch_invariant)
         SAY(verdict, "it splits sums according to the batch, and batch_invariant is set");
+    else if (kernel->monolithic && desc->latent_size)
+        SAY(verdict, "latent experts take several launches, with projections between them");
     else if (kernel->monolithic && !(kernel->monolithic->scorings >> desc->scoring & 1))
         SAY(verdict, "it does not route by %s", moe_scoring_name(desc->scoring));
     else
@@ -97,12 +99,27 @@ static void judge(const moe_kernel *kernel, moe_model *model, moe_verdict *verdi
     }
 }
 
+/* What the layer needs and the back end lacks, or NULL. A GPU that is only described stands for a
+ * full build, so this build's operations say nothing about it. */
+static const char *missing_operation(const moe_backend *backend, const moe_model *model) {
+    if (!model->desc.latent_size || (model->device.arch && model->device.index < 0))
+        return NULL;
+    if (!backend->project)
+        return "projections";
+    return model->desc.latent_norm_epsilon > 0.0f && !backend->normalize ? "norm" : NULL;
+}
+
 /* Takes a usable kernel into the selection, or says why not. */
 static void consider(const moe_kernel *kernel, const moe_model *model, moe_selection *selection,
                      moe_verdict *verdict) {
-    const char *request = model->desc.backend;
+    const char *request = model->desc.backend, *missing = missing_operation(kernel->backend, model);
     if (!verdict->built && model->device.index >= 0)
         SAY(verdict, "this build has no code for sm%d", model->device.arch);
+    else if (missing)
+        SAY(verdict,
+            "it lacks the %s of latent experts, and runs only those experts alone, as a layer with "
+            "hidden_size %d",
+            missing, model->desc.latent_size);
     else if (*request && !is_named(kernel, request))
         SAY(verdict, "%s was asked for", request);
     else if (!*request && kernel->backend->only_by_name)

@@ -141,14 +141,17 @@ static moe_status set_router(void *argument) {
 }
 
 moe_status moe_layer_set_router(moe_layer *layer, const moe_router *router, void *stream) {
-    static const char *const names[MOE_ROUTER_ARRAYS] = {"weight", "shared_gate", "bias",
-                                                         "selection_bias", "expert_scales"};
+    static const char *const names[MOE_ROUTER_ARRAYS] = {
+        "weight",        "shared_gate", "bias",        "selection_bias",
+        "expert_scales", "to_latent",   "from_latent", "latent_norm"};
     moe_router r;
     if (!layer)
         return MOE_FAIL(MOE_INVALID, "layer is NULL");
     MOE_TRY(moe_struct_read("moe_router", router, &r, sizeof r));
-    router_request request = {
-        layer, {r.weight, r.shared_gate, r.bias, r.selection_bias, r.expert_scales}, stream};
+    router_request request = {layer,
+                              {r.weight, r.shared_gate, r.bias, r.selection_bias, r.expert_scales,
+                               r.to_latent, r.from_latent, r.latent_norm},
+                              stream};
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
         if (!request.arrays[i] != !layer->router[i])
             return MOE_FAIL(MOE_INVALID, "moe_router.%s is %s", names[i],

@@ -99,6 +99,9 @@ static double bank_tolerance(const moe_bank *bank) {
 double tolerance_of(const moe_layer *layer) {
     const moe_model *model = &layer->chosen.model;
     const double tolerance = fmax(bank_tolerance(&model->routed), bank_tolerance(&model->shared));
+    /* Rounding the latent states to 16 bits tips some of their 8-bit roundings. */
+    if (model->desc.latent_size && model->routed.activation_bits == 8)
+        return fmax(tolerance, 0.06);
     const bool unrounded = model->desc.dtype == MOE_F32 && tolerance == 0.01;
     return unrounded && strcmp(layer->chosen.backend->name, "reference") == 0 ? 1e-5 : tolerance;
 }

@@ -105,6 +105,9 @@ static void print_options(FILE *out, const moe_desc *d) {
                       d->shared_gate ? ".gated" : "");
         print_encoding(out, &d->shared_weights);
     }
+    if (d->latent_size)
+        (void)fprintf(out, " latent%d.%s%s", d->latent_size, moe_dtype_name(d->latent_dtype),
+                      d->latent_norm_epsilon > 0.0f ? ".norm" : "");
     if (d->tp_size * d->ep_size > 1)
         (void)fprintf(out, " tp%d/%d ep%d/%d", d->tp_rank, d->tp_size, d->ep_rank, d->ep_size);
 }
@@ -117,7 +120,7 @@ static void describe(const char *label, const moe_model *model, char *title, siz
     (void)fprintf(out, "%s%s", label, *label ? " " : "");
     print_encoding(out, &d->weights);
     (void)fprintf(out, " x %s a%d H%d I%d E%d k%d", moe_dtype_name(d->dtype),
-                  model->routed.activation_bits, model->routed.hidden, d->intermediate_size,
+                  model->routed.activation_bits, d->hidden_size, d->intermediate_size,
                   d->num_experts, d->top_k);
     print_options(out, d);
     (void)fclose(out);

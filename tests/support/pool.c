@@ -8,9 +8,9 @@
 enum { FEWEST_TOKENS = 11, MOST_TOKENS = 160, POOL_COST = 8 << 20, MOST_DRAWS = 100 };
 
 int64_t token_cost(const moe_desc *desc) {
-    const int64_t hidden = desc->latent_size ? desc->latent_size : desc->hidden_size;
-    return 3 * hidden *
-           ((int64_t)desc->top_k * desc->intermediate_size + desc->shared_intermediate_size);
+    const int64_t hidden = desc->hidden_size, latent = desc->latent_size;
+    return 3 * (latent ? latent : hidden) * desc->top_k * desc->intermediate_size +
+           hidden * (3LL * desc->shared_intermediate_size + 2 * latent);
 }
 
 static void require(moe_status status) {
@@ -107,16 +107,14 @@ pool pool_create(const moe_desc *desc, int32_t count) {
     require(moe_desc_normalize(&p.desc));
     const int64_t quick = moe_max(FEWEST_TOKENS, POOL_COST / token_cost(desc));
     p.count = count ? count : (int32_t)moe_min(quick, moe_min(MOST_TOKENS, 20 + desc->num_experts));
-    p.width = desc->latent_size ? desc->latent_size : desc->hidden_size;
+    p.width = desc->hidden_size;
     p.hidden = zeroed((size_t)p.count * (size_t)p.width, sizeof *p.hidden);
     p.logits = zeroed((size_t)p.count * (size_t)desc->num_experts, sizeof *p.logits);
     p.ids = zeroed((size_t)p.count * (size_t)desc->top_k, sizeof *p.ids);
     p.weights = zeroed((size_t)p.count * (size_t)desc->top_k, sizeof *p.weights);
     p.unchecked = zeroed((size_t)p.count, sizeof *p.unchecked);
 
-    void *const *arrays = reference_layer(&p, 0)->router;
-    const moe_router router = {sizeof router, arrays[0], arrays[1],
-                               arrays[2],     arrays[3], arrays[4]};
+    const moe_router router = moe_router_of(reference_layer(&p, 0)->router);
 #pragma omp parallel for
     for (int64_t t = 0; t < p.count; t++) {
         chance c = {(uint64_t)t << 32 | (uint64_t)p.width};

@@ -77,7 +77,7 @@ static void lay_out(rig *r, const moe_model *model, const moe_call *c) {
                                          value,
                                          sizeof *c->ids_out,
                                          sizeof *c->weights_out};
-    const size_t hidden = (size_t)model->routed.hidden;
+    const size_t hidden = (size_t)model->desc.hidden_size;
     const size_t widths[RIG_ARRAYS] = {hidden, (size_t)model->desc.num_experts, k, k, hidden, k, k};
     size_t used = 0;
     for (int i = 0; i < RIG_ARRAYS; i++) {

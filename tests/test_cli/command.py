@@ -84,13 +84,31 @@ WEIGHTS = {"gate": matrix("gate", E, H, 2**-9)} | {
     for name, shape in (("w1", (WIDTH, H)), ("w3", (WIDTH, H)), ("w2", (H, WIDTH)))
 }
 HIDDEN = matrix("hidden", 5, H, 2**-6)
+LATENT = {
+    "routed_expert_down_proj": matrix("down", H, H, 2**-9),
+    "routed_expert_up_proj": matrix("up", H, H, 2**-9),
+    "routed_expert_norm": matrix("norm", 1, H, 2**-6),
+}
 
 
 def mixtral(x):
     """One token's experts, their weights and its output."""
-    logits = times(WEIGHTS["gate"], x)
-    ids = sorted(range(E), key=lambda e: -logits[e])[:K]
-    weights = [math.exp(logits[e]) / sum(math.exp(logits[i]) for i in ids) for e in ids]
+    return mix(x, math.exp, x)
+
+
+def kimi(x):
+    """The same experts in a latent space. It is square, so swapped matrices would fit."""
+    z = times(LATENT["routed_expert_down_proj"], x)
+    ids, weights, sums = mix(x, lambda logit: 1 / (1 + math.exp(-logit)), z)
+    rms = math.sqrt(math.hypot(*sums) ** 2 / H + 0.01)
+    normed = [w * s / rms for w, s in zip(LATENT["routed_expert_norm"][0], sums)]
+    return ids, weights, times(LATENT["routed_expert_up_proj"], normed)
+
+
+def mix(router_input, score, x):
+    scores = [score(logit) for logit in times(WEIGHTS["gate"], router_input)]
+    ids = sorted(range(E), key=lambda e: -scores[e])[:K]
+    weights = [scores[e] / sum(scores[i] for i in ids) for e in ids]
     outputs = []
     for e in ids:
         gate, up = times(WEIGHTS[f"experts.{e}.w1"], x), times(WEIGHTS[f"experts.{e}.w3"], x)
@@ -99,23 +117,32 @@ def mixtral(x):
     return ids, weights, times(zip(*outputs), weights)
 
 
+def tensors_of(weights):
+    return {
+        f"{BLOCK}{name}.weight": ("BF16", [len(rows), len(rows[0])], flat(rows))
+        for name, rows in weights.items()
+    }
+
+
 class Case(unittest.TestCase):
     def setUp(self):
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
         self.folder = Path(scratch.name)
         self.model = self.make_model("model")
-        tensors = {
-            f"{BLOCK}{name}.weight": ("BF16", [len(rows), len(rows[0])], flat(rows))
-            for name, rows in WEIGHTS.items()
-        }
-        save(self.model / "model.safetensors", tensors)
+        save(self.model / "model.safetensors", tensors_of(WEIGHTS))
 
     def make_model(self, name, **changes):
         folder = self.folder / name
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(CONFIG | changes))
         return folder
+
+    def make_latent(self, **changes):
+        config = {"model_type": "kimi_linear", "first_k_dense_replace": 0, "n_shared_experts": 0}
+        config |= {"moe_intermediate_size": WIDTH, "routed_scaling_factor": 1, "rms_norm_eps": 0.01}
+        config |= {"routed_expert_hidden_size": H, "latent_moe_use_norm": True}
+        self.model = self.make_model("latent", **config | changes)
 
     def moekit(self, *words, status=0, says="", **how):
         how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
@@ -241,9 +268,9 @@ class Run(Case):
         files = ("--input", self.source, "--output", self.output)
         self.moekit("run", self.model, "--layer", 0, "--device", DEVICE, *files, *flags, **how)
 
-    def assert_right(self, dtype="BF16"):
+    def assert_right(self, dtype="BF16", block=mixtral):
         kernel, got = load(self.output)
-        ids, weights, output = (flat(part) for part in zip(*map(mixtral, HIDDEN)))
+        ids, weights, output = (flat(part) for part in zip(*map(block, HIDDEN)))
         self.assertRegex(kernel, r"^\w+\.\w+$")
         self.assertEqual(got["topk_ids"], ("I32", [len(HIDDEN), K], ids))
         self.assertLess(math.dist(got["topk_weights"][2], weights), 1e-3)
@@ -272,6 +299,14 @@ class Run(Case):
             with self.subTest(flags):
                 self.run_block(*flags.split())
                 self.assert_right()
+
+    def test_latent_experts_with_their_norm(self):
+        self.make_latent()
+        bias = {f"{BLOCK}gate.e_score_correction_bias": ("F32", [E], [0] * E)}
+        save(self.model / "model.safetensors", tensors_of(WEIGHTS | LATENT) | bias)
+        self.assert_refused("cannot be sharded", "-tp", 2)
+        self.run_block()
+        self.assert_right(block=kimi)
 
     def test_no_tokens(self):
         self.give("BF16", [0, H], [])
@@ -344,10 +379,18 @@ class Verify(Case):
             self.verify("--tokens=1,9", "-tp=5", "-ep", "-q=int4", "--load-format=dummy")
         )
 
+    def test_latent_experts_through_every_entry(self):
+        self.make_latent(routed_expert_hidden_size=32, n_shared_experts=1)
+        rows = self.verify("--tokens=9", "--load-format=dummy", "--enforce-eager")
+        self.assertEqual([row[1] for row in rows[:3]], ["hidden", "logits", "ids"])
+
     def test_fp8_activations_are_held_against_their_like(self):
         flags = "--device cpu --moe-backend reference -q fp8 --activation-precision 8 --tokens 3"
         rows = self.verify(*flags.split())
         self.assertEqual([(row[0], row[5]) for row in rows], [("reference.modular", "0.025")] * 3)
+        self.make_latent()
+        rows = self.verify(*flags.split(), "--load-format=dummy")
+        self.assertEqual([row[5] for row in rows], ["0.050"] * 3)
 
 
 class Bench(Case):
@@ -371,6 +414,13 @@ class Bench(Case):
         for row in rows:
             flops = float(row["tflop_per_s"]) * float(row["median_us"]) * 1e6
             self.assertAlmostEqual(flops / (int(row["tokens"]) * K * 6 * H * WIDTH), 1, places=2)
+
+    def test_a_latent_block_counts_its_projections(self):
+        self.make_latent(routed_expert_hidden_size=32, n_shared_experts=1)
+        (row,) = self.bench(self.model, "--load-format=dummy", "--tokens=1")
+        products = 3 * WIDTH * (K * 32 + H) + H * (2 * 32 + E)
+        flops = float(row["tflop_per_s"]) * float(row["median_us"]) * 1e6
+        self.assertAlmostEqual(flops / (2 * products), 1, places=2)
 
     def test_zipf_routing_and_the_progress_bar(self):
         model = self.make_model("wide", num_local_experts=128)

@@ -5,6 +5,7 @@
 #include "backends/cpu/cpu.h"
 #include "backends/backends.h"
 #include "backends/cpu/parallel.h"
+#include "backends/reference/latent.h"
 
 #include <stdio.h>
 
@@ -161,6 +162,8 @@ static const moe_backend cpu = {
     .pack = moe_cpu_pack,
     .workspace = workspace,
     .route = route,
+    .project = moe_cpu_project,
+    .normalize = moe_reference_normalize,
 };
 
 const moe_kernel moe_cpu_modular = {"cpu.modular", &cpu, NULL, forward};

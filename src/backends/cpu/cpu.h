@@ -25,6 +25,8 @@ void moe_cpu_route(const moe_model *model, const moe_call *call, const moe_cpu_r
 void moe_cpu_gate_shared(const moe_model *model, const moe_call *call,
                          const moe_cpu_routes *routes);
 
+moe_status moe_cpu_project(const moe_model *model, const moe_projection *p, void *stream);
+
 /* A bank's work: rows, each a token on its way through an expert, sorted by expert. */
 typedef struct moe_cpu_rows {
     const int32_t *starts; /* [experts + 1]: each expert's first row */

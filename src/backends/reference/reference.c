@@ -1,9 +1,10 @@
 /* The layer's arithmetic, in scalar C.
  *
  * Weights are dequantized to F32 and products are summed in double. Nothing is rounded to 16 bits
- * but the output. With 8-bit activations, each matrix's input is rounded to E4M3 first. */
+ * but a pass's output. With 8-bit activations, each matrix's input is rounded to E4M3 first. */
 #include "backends/reference/reference.h"
 #include "backends/backends.h"
+#include "backends/reference/latent.h"
 #include "backends/reference/routing.h"
 
 #include <stdio.h>
@@ -218,6 +219,8 @@ static const moe_backend reference = {
     .pack = moe_reference_pack,
     .workspace = workspace,
     .route = route,
+    .project = moe_reference_project,
+    .normalize = moe_reference_normalize,
 };
 
 const moe_kernel moe_reference_modular = {"reference.modular", &reference, NULL, forward};

@@ -32,7 +32,13 @@ static const moe_names minimax = {
 static const moe_names ernie = {
     NAMES("model.layers", "mlp.", "shared_experts", "gate", "moe_statics.e_score_correction_bias")};
 static const moe_names nemotron = {
-    NAMES("backbone.layers", "mixer.", "shared_experts", "gate", GATE_BIAS)};
+    NAMES("backbone.layers", "mixer.", "shared_experts", "gate", GATE_BIAS),
+    .to_latent = "mixer.fc1_latent_proj", .from_latent = "mixer.fc2_latent_proj"};
+static const moe_names kimi = {USUAL_NAMES("block_sparse_moe.", "shared_experts", "gate"),
+                               .to_latent = "block_sparse_moe.routed_expert_down_proj",
+                               .from_latent = "block_sparse_moe.routed_expert_up_proj",
+                               .latent_norm = "block_sparse_moe.routed_expert_norm",
+                               .spelling = MOE_SPELL_W123};
 static const moe_names deepseek_v4 = {
     NAMES("layers", "ffn.", "shared_experts", "gate", "gate.bias"), .spelling = MOE_SPELL_W123};
 static const moe_names mistral = {NAMES("layers", "", "shared_experts", "gate", GATE_BIAS),
@@ -60,6 +66,11 @@ static void finish_nemotron(moe_config *c, moe_desc *d) {
 
 static void finish_kimi_linear(moe_config *c, moe_desc *d) {
     d->latent_size = moe_config_int(c, "routed_expert_hidden_size", 0, 0, MOE_MAX_WIDTH);
+    if (d->latent_size && moe_config_bool(c, "latent_moe_use_norm", false)) {
+        d->latent_norm_epsilon = moe_config_float(c, "rms_norm_eps", 1e-5f);
+        if (d->latent_norm_epsilon == 0.0f)
+            moe_config_refuse(c, "but must be above 0");
+    }
     if (!moe_config_bool(c, "use_grouped_topk", true))
         d->num_groups = 1;
 }
@@ -160,7 +171,7 @@ const moe_family moe_families[] = {
      .base = {V3_ROUTING, .routed_scaling = 2.5f}},
     {"mimo_v2_flash", LIKE_V3, .first_dense = 1, .base = {V3_ROUTING}},
     {"mistral4", LIKE_V3, .shared_count = 1, .base = {TOP2_GROUPS}},
-    {"kimi_linear|kimi_k3", .names = &mixtral,
+    {"kimi_linear|kimi_k3", .names = &kimi,
      .top_k_key = "num_experts_per_token|num_experts_per_tok",
      .shared_count_key = "num_shared_experts|n_shared_experts", .shared_count = 1,
      .first_dense = 1, .sets = SETS_ROUTING, .base = {V3_ROUTING, .routed_scaling = 2.446f},

@@ -28,6 +28,7 @@ typedef struct moe_names {
     const char *layers;                    /* up to the layer's number */
     const char *experts, *shared, *router; /* after that number and its dot */
     const char *selection_bias;
+    const char *to_latent, *from_latent, *latent_norm; /* modules; NULL if the family has none */
     moe_spelling spelling;
     bool transposed;  /* stacked matrices may be [E, inputs, outputs] */
     bool interleaved; /* fused gate and up rows alternate */

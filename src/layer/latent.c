@@ -1,0 +1,132 @@
+/* The block is two models, neither of them latent, and the projections between them:
+ *
+ *     ids, weights, output = outer(hidden)        the router and the shared expert, at width H
+ *     sums = inner(to_latent hidden, ids, weights)    the routed experts, at width Z
+ *     output += from_latent norm(sums)
+ *
+ * Without the norm the last line is linear, so each rank projects its own part of the sums. */
+#include "layer/latent.h"
+#include "core/error.h"
+
+typedef struct parts {
+    moe_model outer, inner;
+} parts;
+
+typedef struct buffers {
+    int32_t *ids;
+    float *weights;
+    void *states, *sums; /* dtype [T, Z] */
+    void *workspace;     /* each model's in turn */
+    size_t workspace_size, bytes;
+} buffers;
+
+static parts split(const moe_model *whole) {
+    parts p = {*whole, *whole};
+    p.outer.desc.latent_size = p.inner.desc.latent_size = 0;
+    p.outer.routed.experts = 0;
+    p.outer.routed.hidden = whole->desc.hidden_size;
+    p.inner.desc.hidden_size = whole->desc.latent_size;
+    p.inner.desc.shared_intermediate_size = 0;
+    p.inner.desc.external_router = true;
+    p.inner.desc.router_bias = p.inner.desc.shared_gate = false;
+    p.inner.shared = moe_shared_bank(&p.inner.desc);
+    p.inner.router = (moe_router_matrix){0};
+    return p;
+}
+
+static buffers place(const moe_backend *backend, const parts *p, int64_t tokens, void *memory) {
+    const moe_desc *inner = &p->inner.desc;
+    const size_t slots = (size_t)tokens * (size_t)inner->top_k;
+    const size_t states = (size_t)(tokens * inner->hidden_size) * moe_dtype_size(inner->dtype);
+    moe_arena arena = {.base = memory};
+    buffers b;
+    b.ids = moe_arena_take(&arena, slots * sizeof *b.ids);
+    b.weights = moe_arena_take(&arena, slots * sizeof *b.weights);
+    b.states = moe_arena_take(&arena, states);
+    b.sums = moe_arena_take(&arena, states);
+    b.workspace_size = (size_t)moe_max((int64_t)backend->workspace(&p->outer, tokens),
+                                       (int64_t)backend->workspace(&p->inner, tokens));
+    b.workspace = moe_arena_take(&arena, b.workspace_size);
+    b.bytes = arena.used;
+    return b;
+}
+
+size_t moe_latent_workspace(const moe_layer *layer, int64_t tokens) {
+    const parts p = split(&layer->chosen.model);
+    return place(layer->chosen.backend, &p, tokens, NULL).bytes;
+}
+
+moe_status moe_latent_route(const moe_layer *layer, const moe_pass *pass) {
+    const parts p = split(&layer->chosen.model);
+    return layer->chosen.backend->route(&p.outer, pass);
+}
+
+/* Makes `call` one that runs the routed experts alone, on what the outer model's call chose. */
+static void turn_inward(moe_call *call, const buffers *b) {
+    if (call->entry != MOE_FROM_IDS) {
+        call->ids = call->ids_out;
+        call->weights = call->weights_out;
+        call->ids_dtype = MOE_I32;
+        call->weights_dtype = MOE_F32;
+    }
+    call->entry = MOE_FROM_IDS;
+    call->hidden = b->states;
+    call->output = b->sums;
+    call->logits = call->ids_out = NULL;
+    call->weights_out = NULL;
+}
+
+static moe_status project(const moe_layer *layer, const moe_call *call, int array,
+                          const void *input, void *output) {
+    const moe_model *model = &layer->chosen.model;
+    const moe_desc *desc = &model->desc;
+    const bool inward = array == MOE_ROUTER_TO_LATENT;
+    const moe_projection projection = {.tokens = call->tokens,
+                                       .rows = inward ? desc->latent_size : desc->hidden_size,
+                                       .cols = inward ? desc->hidden_size : desc->latent_size,
+                                       .input = input,
+                                       .weight = layer->router[array],
+                                       .output = output,
+                                       .dtype = desc->dtype,
+                                       .weight_dtype = desc->latent_dtype,
+                                       .add = !inward && model->shared.experts};
+    return layer->chosen.backend->project(model, &projection, call->stream);
+}
+
+static moe_status normalize(const moe_layer *layer, const moe_call *call, void *sums) {
+    const moe_model *model = &layer->chosen.model;
+    const moe_rms_norm norm = {.tokens = call->tokens,
+                               .width = model->desc.latent_size,
+                               .states = sums,
+                               .weight = layer->router[MOE_ROUTER_LATENT_NORM],
+                               .dtype = model->desc.dtype,
+                               .epsilon = model->desc.latent_norm_epsilon};
+    return norm.weight ? layer->chosen.backend->normalize(model, &norm, call->stream) : MOE_OK;
+}
+
+moe_status moe_latent_forward(const moe_layer *layer, const moe_pass *pass) {
+    const moe_kernel *kernel = layer->chosen.modular;
+    const moe_call *call = &pass->call;
+    const parts p = split(&layer->chosen.model);
+    if (!p.inner.routed.experts)
+        return kernel->forward(&p.outer, pass);
+
+    const buffers b = place(kernel->backend, &p, call->tokens, call->workspace);
+    const bool routes = call->entry != MOE_FROM_IDS;
+    moe_pass step = *pass;
+    step.call.workspace = b.workspace;
+    step.call.workspace_size = b.workspace_size;
+    if (routes) {
+        step.call.ids_out = call->ids_out ? call->ids_out : b.ids;
+        step.call.weights_out = call->weights_out ? call->weights_out : b.weights;
+    }
+    if (p.outer.shared.experts)
+        MOE_TRY(kernel->forward(&p.outer, &step));
+    else if (routes)
+        MOE_TRY(kernel->backend->route(&p.outer, &step));
+    MOE_TRY(project(layer, call, MOE_ROUTER_TO_LATENT, call->hidden, b.states));
+    turn_inward(&step.call, &b);
+    MOE_TRY(kernel->forward(&p.inner, &step));
+    MOE_TRY(normalize(layer, call, b.sums));
+    return project(layer, call, MOE_ROUTER_FROM_LATENT, b.sums, call->output);
+}
