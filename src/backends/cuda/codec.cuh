@@ -16,7 +16,7 @@ namespace moe {
 template <class H>
 struct Dense {
     using Half = H;
-    static constexpr bool expands = false, fp8 = false;
+    static constexpr bool expands = false, fp8 = false, wide = false;
     static constexpr int step_bytes = MOE_PAIR_ROWS * MOE_STEP_BYTES;
 };
 
@@ -27,7 +27,7 @@ struct Fp8 : Dense<BF16> {
 template <class H, int Bits>
 struct Expanding {
     using Half = H;
-    static constexpr bool expands = true, fp8 = false, bf16 = H::dtype == MOE_BF16;
+    static constexpr bool expands = true, fp8 = false, wide = false, bf16 = H::dtype == MOE_BF16;
     static constexpr int step_bytes = MOE_PAIR_ROWS * 64 * Bits / 8;
 
     struct Codes {
@@ -94,8 +94,9 @@ enum class Offsets { symmetric, stored, stored_and_wide };
 template <class H, int Bits, Offsets Kind>
 struct Integer : Expanding<H, Bits> {
     using Base = Expanding<H, Bits>;
+    static constexpr bool wide = Kind == Offsets::stored_and_wide;
     static constexpr uint32_t middle = Bits == 4 ? 0x00800008 : 0x00800080, minus = 0x80008000;
-    HalfStepScales<H, Kind == Offsets::stored_and_wide> scales;
+    HalfStepScales<H, wide> scales;
     // Zero points, or if symmetric, minus their product with the scales. That is exact, since they
     // are powers of two, so one fused multiply-add rounds as a subtraction and a product would.
     uint32_t offsets[2][2];
@@ -143,7 +144,8 @@ struct Integer : Expanding<H, Bits> {
 template <class H>
 struct E4m3 : Expanding<H, 8> {
     using Base = Expanding<H, 8>;
-    HalfStepScales<H, true> scales;
+    static constexpr bool wide = true;
+    HalfStepScales<H, wide> scales;
 
     MOE_DEVICE E4m3() { scales.fill(Base::byte_scales(0xf0f0f0f0, 0)); }
 

@@ -14,7 +14,7 @@ MOE_DEVICE void convert(const moe_gpu_bank &bank, const moe_states &states, int 
     const int cols = layout.gemm[MOE_GEMM_UP].steps * moe_step_cols(layout.codec);
     const float fixed = static_scale(bank, expert, MOE_GEMM_UP);
     Halves<8> loaded[pieces];
-    const auto load = [&](const int32_t *order) {
+    const auto load = [&](const uint16_t *order) {
 #pragma unroll
         for (int i = 0; i < pieces; i++)
             loaded[i] = load_columns<8>(states.hidden, token, states.width,

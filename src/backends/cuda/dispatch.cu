@@ -106,17 +106,32 @@ MOE_DEVICE void place_slot(const moe_dispatch_params &p, const Starts &starts, i
     p.rows.source[row] = offset / 16;
 }
 
+// A block converts part `part` of `parts` of a token's slots, a warp to each span of each.
 MOE_DEVICE void convert_slots(const moe_dispatch_params &p, const Starts &starts, int token,
-                              int first) {
+                              int part, int parts) {
+    // Act-order reads a row's columns at random, which shared memory serves many times faster.
+    extern __shared__ __align__(16) Halves<8> cached[];
+    moe_states source = p.states;
+    source.hidden = static_cast<const uint16_t *>(source.hidden) + int64_t{token} * source.width;
     const int lane = lane_id(), index = token * p.slots.top_k + lane;
     const Slot slot = lane < p.slots.top_k ? slot_at(p, index) : Slot{-1, 0};
+    if (p.caches_row) {
+        __syncthreads();
+        for (int col = threadIdx.x * 8; col < source.width; col += threads * 8)
+            cached[col / 8] = load_columns<8>(source.hidden, 0, source.width, col);
+        source.hidden = cached;
+        __syncthreads();
+    }
     const bool own = slot.expert >= 0 && has_own_row(p, slot.expert);
     const float weight = own && p.bank.weight_on_input ? p.slots.weight[index] : 1.0f;
-    for (uint32_t wanted = __ballot_sync(all_lanes, own); wanted; wanted &= wanted - 1) {
-        const int j = __ffs(wanted) - 1, expert = __shfl_sync(all_lanes, slot.expert, j);
-        const int row = starts.rows[expert] + __shfl_sync(all_lanes, slot.rank, j);
-        convert(p.bank, p.states, token, first, expert, __shfl_sync(all_lanes, weight, j),
-                y_row(p, row));
+    const int row = own ? starts.rows[slot.expert] + slot.rank : -1;
+    const int spans = (source.width + MOE_SPAN - 1) / MOE_SPAN;
+    for (int item = part * warps + warp_id(); item < p.slots.top_k * spans; item += parts * warps) {
+        const int j = item / spans, its_row = __shfl_sync(all_lanes, row, j);
+        if (its_row >= 0)
+            convert(p.bank, source, 0, item % spans * MOE_SPAN,
+                    __shfl_sync(all_lanes, slot.expert, j), __shfl_sync(all_lanes, weight, j),
+                    y_row(p, its_row));
     }
 }
 
@@ -147,10 +162,9 @@ __global__ void __launch_bounds__(threads) dispatch(const __grid_constant__ moe_
         any = any || has_own_row(p, e);
     if (!__syncthreads_or(any))
         return;
-    const int spans = (p.states.width + MOE_SPAN - 1) / MOE_SPAN;
-    for (int item = blockIdx.x * warps + warp_id(); item < p.states.tokens * spans;
-         item += stride / 32)
-        convert_slots(p, starts, item / spans, item % spans * MOE_SPAN);
+    const int parts = max(1U, gridDim.x / p.states.tokens);
+    for (int item = blockIdx.x; item < p.states.tokens * parts; item += gridDim.x)
+        convert_slots(p, starts, item / parts, item % parts, parts);
 }
 
 } // namespace

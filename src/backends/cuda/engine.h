@@ -51,6 +51,8 @@ moe_status moe_gpu_pack(const moe_bank *bank, const moe_expert_views *views, uin
                         void *stream);
 size_t moe_gpu_workspace(const moe_model *model, int64_t tokens);
 moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass);
+moe_status moe_gpu_project(const moe_model *model, const moe_projection *projection, void *stream);
+moe_status moe_gpu_normalize(const moe_model *model, const moe_rms_norm *norm, void *stream);
 moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass);
 /* In one launch, whether or not that is the faster way. */
 moe_status moe_gpu_decode(moe_engine engine, const moe_model *model, const moe_pass *pass);

@@ -19,10 +19,10 @@ MOE_DEVICE float static_scale(const moe_gpu_bank &bank, int expert, int gemm) {
 }
 
 // The order in which the first product reads the hidden states, or NULL.
-MOE_DEVICE const int32_t *input_order(const moe_gpu_bank &bank, int expert) {
+MOE_DEVICE const uint16_t *input_order(const moe_gpu_bank &bank, int expert) {
     if (bank.layout.input_order < 0)
         return nullptr;
-    return reinterpret_cast<const int32_t *>(expert_data(bank, expert) + bank.layout.input_order);
+    return reinterpret_cast<const uint16_t *>(expert_data(bank, expert) + bank.layout.input_order);
 }
 
 } // namespace moe

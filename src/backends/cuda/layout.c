@@ -78,6 +78,6 @@ moe_gpu_layout moe_gpu_layout_of(const moe_bank *bank) {
     l.gemm[MOE_GEMM_DOWN] =
         place_gemm(bank, &l, moe_ceil_div(bank->hidden, MOE_PAIR_ROWS), bank->width);
     l.input_scales = moe_bank_has_static_inputs(bank) ? take(&l.expert_bytes, 8) : -1;
-    l.input_order = bank->encoding.act_order ? take(&l.expert_bytes, bank->hidden * 4LL) : -1;
+    l.input_order = bank->encoding.act_order ? take(&l.expert_bytes, bank->hidden * 2LL) : -1;
     return l;
 }

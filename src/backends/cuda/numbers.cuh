@@ -108,21 +108,25 @@ struct alignas(2 * Count) Halves {
 };
 
 // Columns `col` onwards (a multiple of Count) of a row of a 16-bit matrix; zeros past its end.
-// With an `order`, column c is read from order[c].
+// With an `order`, which is padded to whole vectors, column c is read from order[c].
 template <int Count>
 MOE_DEVICE Halves<Count> load_columns(const void *matrix, int64_t row, int width, int col,
-                                      const int32_t *order = nullptr) {
+                                      const uint16_t *order = nullptr) {
     const uint16_t *line = static_cast<const uint16_t *>(matrix) + row * width;
-    Halves<Count> loaded = {};
+    Halves<Count> loaded = {}, sources = {};
     if (width % 8 == 0 && !order) {
         if (col < width)
             loaded = *reinterpret_cast<const Halves<Count> *>(line + col);
         return loaded;
     }
+    if (order && col < width)
+        sources = *reinterpret_cast<const Halves<Count> *>(order + col);
 #pragma unroll
-    for (int i = 0; i < Count; i++)
+    for (int i = 0; i < Count; i++) {
+        const int source = order ? sources.words[i / 2] >> i % 2 * 16 & 0xffff : col + i;
         if (col + i < width)
-            loaded.words[i / 2] |= uint32_t{line[order ? order[col + i] : col + i]} << i % 2 * 16;
+            loaded.words[i / 2] |= uint32_t{line[source]} << i % 2 * 16;
+    }
     return loaded;
 }
 

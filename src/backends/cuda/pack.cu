@@ -142,7 +142,7 @@ MOE_DEVICE void write_inputs(const moe_pack_params &p) {
         reinterpret_cast<float *>(p.packed + p.layout.input_scales)[threadIdx.x] =
             p.views.matrix[MOE_UP + threadIdx.x].input_scale;
     for (int k = threadIdx.x; p.layout.input_order >= 0 && k < up.cols; k += blockDim.x)
-        reinterpret_cast<int32_t *>(p.packed + p.layout.input_order)[k] = up.col_order[k];
+        reinterpret_cast<uint16_t *>(p.packed + p.layout.input_order)[k] = up.col_order[k];
 }
 
 // The grid is (the pairs of up, then of down) x (parts that share a pair's steps).

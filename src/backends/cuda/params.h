@@ -16,7 +16,7 @@ enum {
     MOE_GROUPED_THREADS = 384,
     MOE_ROUTER_THREADS = 512,
     MOE_ROUTE_THREADS = 128,
-    MOE_HELPER_THREADS = 256, /* of pack, dispatch and combine */
+    MOE_HELPER_THREADS = 256, /* of pack, dispatch, combine and norm */
     MOE_SPAN = 1024,          /* columns that a warp converts at a time */
     MOE_MAX_STAGES = 24,
     /* What follows the ring in shared memory: barriers, the work queue and a kernel's tables. */
@@ -123,7 +123,10 @@ typedef struct moe_router_params {
     const float *bias;
     moe_dtype dtype;
     int32_t experts;
-    float *logits, *gate_logits;
+    void *logits; /* [T, experts] */
+    moe_dtype logits_dtype;
+    bool add; /* to what `logits` holds */
+    float *gate_logits;
 } moe_router_params;
 
 /* The hidden states, converted for a bank. */
@@ -159,6 +162,7 @@ typedef struct moe_dispatch_params {
     moe_preparation preparation;
     int32_t token_row_bytes;
     const moe_counters *counters;
+    bool caches_row; /* the launch has shared memory for a token's hidden states */
 } moe_dispatch_params;
 
 typedef struct moe_grouped_params {
@@ -204,7 +208,7 @@ typedef struct moe_gemm_kernels {
 } moe_gemm_kernels;
 
 extern const void *const moe_pack_kernel, *const moe_route_kernel;
-extern const void *const moe_dispatch_kernel, *const moe_combine_kernel;
+extern const void *const moe_dispatch_kernel, *const moe_combine_kernel, *const moe_norm_kernel;
 /* [0]: BF16 throughout, [1]: F16 throughout, [2]: anything else; then small or large tiles. */
 extern const void *const moe_router_kernels[3][2];
 

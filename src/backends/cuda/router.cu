@@ -1,4 +1,5 @@
-// The router's product: F32 logits from hidden states, and the shared expert's gate logit.
+// The router's product: F32 logits from hidden states, and the shared expert's gate logit. It also
+// serves as the projections around latent experts.
 //
 // A block's warps split K and read their fragments straight from global memory. A dot product may
 // take its columns in any order, so a lane loads 8 consecutive ones of both operands. Both tile
@@ -132,8 +133,12 @@ __global__ void __launch_bounds__(MOE_ROUTER_THREADS, 1)
 #pragma unroll
         for (int w = 0; w < warps; w++)
             sum += partial[w][t][e];
+        const int64_t index = token * p.experts + expert;
         if (expert < p.experts)
-            p.logits[token * p.experts + expert] = sum + (p.bias ? p.bias[expert] : 0.0f);
+            moe_store_float(p.logits, p.logits_dtype, index,
+                            sum + (p.add    ? load_float(p.logits, p.logits_dtype, index)
+                                   : p.bias ? p.bias[expert]
+                                            : 0.0f));
         else if (expert == p.experts && p.shared_gate)
             p.gate_logits[token] = sum;
     }

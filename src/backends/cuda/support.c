@@ -52,6 +52,9 @@ bool moe_gpu_accepts(moe_bank *bank, const moe_device *device, int32_t precision
     bank->activation_bits = precision ? precision : asked && native_fp8 ? 8 : 16;
     if (bank->dtype == MOE_F32)
         (void)snprintf(reason, MOE_REASON_BYTES, "dtype is f32, and GPU kernels take bf16 or f16");
+    else if (bank->encoding.act_order && bank->hidden > UINT16_MAX)
+        (void)snprintf(reason, MOE_REASON_BYTES,
+                       "act-order needs a hidden size below 65536, and it is %d", bank->hidden);
     else if (precision == 8 && !fp8)
         (void)snprintf(
             reason, MOE_REASON_BYTES,

@@ -46,6 +46,8 @@ static const moe_backend hopper = {
     .pack = IF_BUILT(moe_gpu_pack),
     .workspace = IF_BUILT(moe_gpu_workspace),
     .route = IF_BUILT(moe_gpu_route),
+    .project = IF_BUILT(moe_gpu_project),
+    .normalize = IF_BUILT(moe_gpu_normalize),
 };
 
 const moe_kernel moe_hopper_monolithic = {"hopper.monolithic", &hopper, &moe_gpu_fused_routing,

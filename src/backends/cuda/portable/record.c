@@ -55,6 +55,8 @@ static const moe_backend portable = {
     .pack = IF_BUILT(moe_gpu_pack),
     .workspace = IF_BUILT(moe_gpu_workspace),
     .route = IF_BUILT(moe_gpu_route),
+    .project = IF_BUILT(moe_gpu_project),
+    .normalize = IF_BUILT(moe_gpu_normalize),
 };
 
 const moe_kernel moe_portable_monolithic = {"portable.monolithic", &portable,

@@ -1,0 +1,244 @@
+/* The launches of a pass:
+ *
+ *     a few tokens     [router] [decode: shared] decode
+ *     more             [router] route dispatch [dispatch: shared] [grouped: shared] grouped combine
+ */
+#include "backends/cuda/launch.h"
+#include "backends/cuda/plan.h"
+
+_Static_assert(sizeof(moe_counters) <= MOE_COUNTER_BYTES, "the context holds the counters");
+
+typedef struct run {
+    const moe_model *model;
+    const moe_call *call;
+    moe_counters *counters;
+    moe_buffers buffers;
+    moe_states states;
+    moe_queue on;
+} run;
+
+size_t moe_gpu_workspace(const moe_model *model, int64_t tokens) {
+    return moe_buffers_for(model, tokens, NULL).bytes;
+}
+
+static run start(const moe_model *model, const moe_pass *pass) {
+    const moe_call *call = &pass->call;
+    return (run){model,
+                 call,
+                 pass->counters,
+                 moe_buffers_for(model, call->tokens, call->workspace),
+                 {call->hidden, call->output, model->desc.dtype, (int32_t)call->tokens,
+                  model->routed.hidden},
+                 {&model->device, call->stream}};
+}
+
+/* Computes the logits that the call does not bring. */
+static moe_status launch_router(const run *r, bool with_gate) {
+    const moe_model *model = r->model;
+    moe_router_params params = {
+        .states = r->states,
+        .weight = model->router.weight,
+        .shared_gate = with_gate ? model->router.shared_gate : NULL,
+        .bias = model->router.bias,
+        .dtype = model->desc.router_dtype,
+        .experts = r->call->entry == MOE_FROM_HIDDEN ? model->desc.num_experts : 0,
+        .logits = r->buffers.logits,
+        .logits_dtype = MOE_F32,
+        .gate_logits = r->buffers.gate_logits,
+    };
+    return params.experts || params.shared_gate ? moe_launch_router(&r->on, &params) : MOE_OK;
+}
+
+static moe_choice routed_choice(const run *r) {
+    const moe_call *call = r->call;
+    const bool own = call->entry == MOE_FROM_HIDDEN;
+    return (moe_choice){.routing = r->model->routing,
+                        .logits = own ? r->buffers.logits : call->logits,
+                        .ids = call->ids,
+                        .weights = call->weights,
+                        .logits_dtype = own ? MOE_F32 : call->logits_dtype,
+                        .ids_dtype = call->ids_dtype,
+                        .weights_dtype = call->weights_dtype,
+                        .ids_out = call->ids_out,
+                        .weights_out = call->weights_out};
+}
+
+/* Without slots, it only routes. */
+static moe_status launch_route(const run *r, moe_slots slots) {
+    enum { WARPS = MOE_ROUTE_THREADS / 32 };
+    const moe_bank *const banks[] = {&r->model->routed, &r->model->shared};
+    const moe_bank_buffers *const buffers[] = {&r->buffers.routed, &r->buffers.shared};
+    moe_route_params params = {.choice = routed_choice(r),
+                               .states = r->states,
+                               .first_expert = banks[0]->first_expert,
+                               .experts = banks[0]->experts,
+                               .slots = slots,
+                               .counters = r->counters};
+    for (int i = 0; slots.expert && i < MOE_COUNT(banks); i++)
+        if (buffers[i]->token_row_bytes)
+            params.converted[params.conversions++] = (moe_token_rows){
+                moe_gpu_bank_of(banks[i]), buffers[i]->token_rows, buffers[i]->token_row_bytes};
+    const int64_t warps =
+        r->states.tokens * (1 + params.conversions * moe_ceil_div(r->states.width, MOE_SPAN));
+    return moe_launch(&r->on, moe_route_kernel, moe_extent(moe_ceil_div(warps, WARPS), 1),
+                      MOE_ROUTE_THREADS, WARPS * moe_routing_bytes(r->model->desc.num_experts),
+                      &params);
+}
+
+moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass) {
+    const run r = start(model, pass);
+    MOE_TRY(launch_router(&r, false));
+    return launch_route(&r, (moe_slots){0});
+}
+
+static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank *bank) {
+    const moe_device *device = &r->model->device;
+    const moe_buffers *b = &r->buffers;
+    const bool shared = bank == &r->model->shared;
+    moe_decode_params params = {
+        .bank = moe_gpu_bank_of(bank),
+        .states = r->states,
+        .choice = shared ? (moe_choice){.routing.top_k = 1, .gate_logits = b->gate_logits}
+                         : routed_choice(r),
+        .heads = {b->heads[0], b->heads[1]},
+        .tails = {b->tails[0], b->tails[1]},
+        .addend = !shared && r->model->shared.experts ? b->shared_sums : NULL,
+        .sums = shared ? b->shared_sums : NULL,
+        .counters = r->counters,
+    };
+    params.ring = moe_decode_ring(&params.bank.layout, device->shared_memory - MOE_DECODE_CONTROL);
+    params.in_flight = moe_decode_in_flight(&params.bank.layout, &params.ring,
+                                            r->states.tokens * params.choice.routing.top_k,
+                                            device->multiprocessors);
+    return moe_launch(&r->on, moe_kernels_for(engine, &params.bank.layout)->decode,
+                      moe_extent(device->multiprocessors, 1), MOE_DECODE_THREADS,
+                      params.ring.stages * params.ring.stage_bytes + MOE_DECODE_CONTROL, &params);
+}
+
+/* A bank's grouped launch, which its dispatch must agree with. */
+typedef struct grouped_launch {
+    moe_grouped_params params;
+    const void *kernel;
+    int64_t blocks;
+    int shared_bytes;
+} grouped_launch;
+
+static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_bank *bank) {
+    const moe_model *model = r->model;
+    const bool shared = bank == &model->shared;
+    const moe_bank_buffers *buffers = shared ? &r->buffers.shared : &r->buffers.routed;
+    moe_grouped_params p = {.bank = moe_gpu_bank_of(bank), .rows = buffers->rows};
+    const moe_gpu_layout *layout = &p.bank.layout;
+    const moe_gemm_kernels *kernels = moe_kernels_for(engine, layout);
+    const int control =
+        MOE_GROUPED_CONTROL + (layout->codec == MOE_CODEC_FP8 ? MOE_FP8_CONTROL : 0);
+    const int ring_bytes = model->device.shared_memory - control;
+    const int64_t mean_rows = p.rows.capacity / (shared ? 1 : model->desc.num_experts);
+    if (buffers->preparation == MOE_PREPARE_NOTHING)
+        p.rows.input = r->call->hidden;
+    p.rows.tile_rows =
+        moe_tile_rows(layout, mean_rows, r->states.tokens, kernels->tile_rows, ring_bytes);
+    p.rows.full_tiles = p.rows.tile_rows > kernels->swapped_rows;
+    p.ring = moe_grouped_ring(layout, p.rows.tile_rows, mean_rows, ring_bytes);
+    p.lookahead = 32 * 1024 / layout->step_bytes;
+    p.prefetch_bytes = mean_rows >= 2 ? 256 * 1024 : 0;
+
+    int64_t blocks = model->device.multiprocessors;
+    /* The routed experts start beside the shared one, on the multiprocessors that it leaves. */
+    if (model->routed.experts && model->shared.experts &&
+        moe_gpu_code_arch(model->device.arch) >= 90) {
+        p.independent = !shared;
+        if (shared)
+            blocks = moe_min(blocks, layout->gemm[MOE_GEMM_UP].tiles *
+                                         moe_ceil_div(mean_rows, p.rows.tile_rows));
+    }
+    return (grouped_launch){p, kernels->grouped, blocks,
+                            p.ring.stages * p.ring.stage_bytes + control};
+}
+
+static moe_status launch_dispatch(const run *r, const moe_grouped_params *grouped,
+                                  const moe_bank_buffers *buffers, moe_slots slots) {
+    enum { MOST_CACHED = 32 * 1024, BLOCKS_EACH = 4 };
+    const int row_bytes = (int)moe_round_up(2LL * r->states.width, 16);
+    moe_dispatch_params params = {
+        .bank = grouped->bank,
+        .states = r->states,
+        .slots = slots,
+        .rows = grouped->rows,
+        .preparation = buffers->preparation,
+        .token_row_bytes = buffers->token_row_bytes,
+        .counters = r->counters,
+        .caches_row = grouped->bank.layout.input_order >= 0 && row_bytes <= MOST_CACHED,
+    };
+    /* A thread for each slot, or a warp for each of its spans where it may have to convert them. */
+    const int64_t per_slot = params.preparation >= MOE_PREPARE_BY_SCALE
+                                 ? 32 * moe_ceil_div(r->states.width, MOE_SPAN)
+                                 : 1;
+    const int64_t blocks =
+        moe_min(moe_ceil_div(grouped->rows.capacity * per_slot, MOE_HELPER_THREADS),
+                (int64_t)BLOCKS_EACH * r->model->device.multiprocessors);
+    return moe_launch(&r->on, moe_dispatch_kernel, moe_extent(blocks, 1), MOE_HELPER_THREADS,
+                      params.caches_row ? row_bytes : 0, &params);
+}
+
+static moe_status launch_grouped(const run *r, grouped_launch *g) {
+    return moe_launch(&r->on, g->kernel, moe_extent(g->blocks, 1), MOE_GROUPED_THREADS,
+                      g->shared_bytes, &g->params);
+}
+
+static moe_status forward_grouped(const run *r, moe_engine engine) {
+    const moe_model *model = r->model;
+    const moe_buffers *b = &r->buffers;
+    grouped_launch routed = {0}, shared = {0};
+    MOE_TRY(launch_route(r, b->slots));
+    if (model->routed.experts) {
+        routed = plan_grouped(r, engine, &model->routed);
+        MOE_TRY(launch_dispatch(r, &routed.params, &b->routed, b->slots));
+    }
+    if (model->shared.experts) {
+        shared = plan_grouped(r, engine, &model->shared);
+        MOE_TRY(launch_dispatch(r, &shared.params, &b->shared, (moe_slots){.top_k = 1}));
+        MOE_TRY(launch_grouped(r, &shared));
+    }
+    if (model->routed.experts)
+        MOE_TRY(launch_grouped(r, &routed));
+    moe_combine_params params = {
+        .states = r->states,
+        .slots = b->slots,
+        .weighted = !model->routed.weight_on_input,
+        .y = b->routed.rows.y,
+        .shared_y = b->shared.rows.y,
+        .y_dtype = routed.params.bank.layout.half,
+        .shared_dtype = shared.params.bank.layout.half,
+        .y_bytes = (int32_t)moe_max(b->routed.rows.y_bytes, b->shared.rows.y_bytes),
+        .gate_logits = b->gate_logits,
+        .counters = r->counters,
+        .experts = model->routed.experts,
+    };
+    const int64_t warps = r->states.tokens * moe_ceil_div(r->states.width, 256);
+    return moe_launch(&r->on, moe_combine_kernel,
+                      moe_extent(moe_ceil_div(warps, MOE_HELPER_THREADS / 32), 1),
+                      MOE_HELPER_THREADS, 0, &params);
+}
+
+static moe_status forward(moe_engine engine, const moe_model *model, const moe_pass *pass,
+                          bool decode) {
+    const run r = start(model, pass);
+    MOE_TRY(launch_router(&r, model->shared.experts));
+    if (!decode || !model->routed.width)
+        return forward_grouped(&r, engine);
+    if (model->shared.experts)
+        MOE_TRY(launch_decode(&r, engine, &model->shared));
+    return launch_decode(&r, engine, &model->routed);
+}
+
+moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass) {
+    const int64_t tokens = pass->call.tokens;
+    return forward(engine, model, pass,
+                   tokens <= MOE_DECODE_TOKENS && !model->desc.batch_invariant &&
+                       tokens <= moe_gpu_fused_routing.best_tokens(model));
+}
+
+moe_status moe_gpu_decode(moe_engine engine, const moe_model *model, const moe_pass *pass) {
+    return forward(engine, model, pass, true);
+}

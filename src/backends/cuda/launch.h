@@ -1,0 +1,28 @@
+/* Loading and launching kernels. */
+#ifndef MOE_BACKENDS_CUDA_LAUNCH_H
+#define MOE_BACKENDS_CUDA_LAUNCH_H
+
+#include "backends/cuda/check.h"
+#include "backends/cuda/engine.h"
+
+typedef struct moe_queue {
+    const moe_device *device;
+    void *stream;
+} moe_queue;
+
+static inline dim3 moe_extent(int64_t x, int64_t y) {
+    return (dim3){(unsigned)x, (unsigned)y, 1};
+}
+
+/* From sm90 on, the kernel may start while its predecessor drains, and must wait for it itself. */
+moe_status moe_launch(const moe_queue *on, const void *kernel, dim3 grid, int threads,
+                      int shared_bytes, const void *params);
+
+moe_status moe_launch_router(const moe_queue *on, const moe_router_params *params);
+
+static inline const moe_gemm_kernels *moe_kernels_for(moe_engine engine,
+                                                      const moe_gpu_layout *layout) {
+    return engine[layout->codec][layout->half == MOE_F16];
+}
+
+#endif
