@@ -129,9 +129,10 @@ class Hopper {
     }
 
   public:
-    // What 224 registers hold, beside FP8's partial sums or two blocks' fragments.
+    // What 224 registers hold, beside FP8's partial sums or two blocks' fragments and scales.
     template <class Codec>
     static constexpr int tile_rows = Codec::fp8       ? 128
+                                     : Codec::wide    ? 144
                                      : Codec::expands ? 160
                                                       : 192;
     // Beyond this, FP8 tokens become the M side.
