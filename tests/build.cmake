@@ -29,5 +29,7 @@ foreach(source ${test_programs})
   endif()
 endforeach()
 
+add_test(NAME device_code
+  COMMAND python3 ${CMAKE_CURRENT_LIST_DIR}/device_code.py $<TARGET_FILE:shared>)
 add_test(NAME exports COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:shared>
   -DINCLUDE=${PROJECT_SOURCE_DIR}/include -P ${CMAKE_CURRENT_LIST_DIR}/exports.cmake)
