@@ -4,6 +4,25 @@
 /* One seed throughout, so that a kernel and its reference get the same weights. */
 enum { DUMMY_SEED = 1 };
 
+bool force_architecture(moe_device *gpu, const char *architecture) {
+    const moe_device real = *gpu;
+    TRY(succeeded(moe_device_query(architecture, gpu)));
+    if (gpu->shared_memory > real.shared_memory)
+        return FAIL("%s has %d bytes of shared memory, and %s only %d", architecture,
+                    gpu->shared_memory, real.name, real.shared_memory);
+    gpu->index = real.index;
+    gpu->multiprocessors = real.multiprocessors;
+    (void)snprintf(gpu->name, sizeof gpu->name, "%.80s as %.8s", real.name, architecture);
+    return true;
+}
+
+static bool find_device(moe_device *device, const options *o) {
+    *device = (moe_device)MOE_DEVICE_INIT;
+    if (!options_force_arch(o))
+        return succeeded(moe_device_query(o->arch ? o->arch : o->device, device));
+    return succeeded(moe_device_query(o->device, device)) && force_architecture(device, o->arch);
+}
+
 static bool apply_flags(model *m, const options *o) {
     moe_desc *desc = &m->desc;
     if (o->dtype)
@@ -17,9 +36,7 @@ static bool apply_flags(model *m, const options *o) {
     desc->ep_size = o->expert_parallel ? o->ranks : 1;
     desc->activation_precision = o->precision;
     desc->batch_invariant = o->batch_invariant;
-    m->device = (moe_device)MOE_DEVICE_INIT;
-    return succeeded(moe_desc_normalize(desc)) &&
-           succeeded(moe_device_query(o->arch ? o->arch : o->device, &m->device));
+    return succeeded(moe_desc_normalize(desc)) && find_device(&m->device, o);
 }
 
 bool model_open(model *m, const options *o) {

@@ -14,6 +14,9 @@ typedef struct model {
     moe_device device;
 } model;
 
+/* Gives a real GPU the architecture and the shared memory of another, such as "sm80". */
+bool force_architecture(moe_device *gpu, const char *architecture);
+
 /* Reads MODEL's config and applies the flags. Close it even if that fails. */
 bool model_open(model *m, const options *o);
 void model_close(model *m);

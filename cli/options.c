@@ -41,8 +41,8 @@ enum { ALL = RUN | EXPLAIN | VERIFY | BENCH };
 static const flag flags[] = {
     {"--input", NULL, "FILE", "safetensors with hidden_states [T, H]", RUN, TEXT, SETS(input)},
     {"--output", NULL, "FILE", "safetensors to write", RUN, TEXT, SETS(output)},
-    {"--arch", NULL, "sm80|sm90|...|cpu", "a device that need not be present", EXPLAIN, TEXT,
-     SETS(arch)},
+    {"--arch", NULL, "sm80|sm90|...|cpu", "describe it, or force it on --device cuda",
+     RUN | EXPLAIN | VERIFY, TEXT, SETS(arch)},
     {"--json", NULL, "", "print JSON", EXPLAIN, SWITCH, SETS(json)},
     {"--tokens", NULL, "LIST", "token counts, such as 1,8,64", VERIFY | BENCH, TOKENS, SETS(tokens),
      .least = 1, .most = 1 << 20},
@@ -160,6 +160,11 @@ static bool is_architecture(const char *name) {
            (strncmp(name, "sm", 2) == 0 && moe_device_query(name, &device) == MOE_OK);
 }
 
+bool options_force_arch(const options *o) {
+    return o->arch && strcmp(o->arch, "cpu") != 0 && o->device &&
+           strncmp(o->device, "cuda", 4) == 0;
+}
+
 static bool check_together(int command, const options *o) {
     if (o->device && !is_device(o->device))
         return FAIL("--device is '%s', not one of auto, cpu, cuda and cuda:N", o->device);
@@ -167,7 +172,10 @@ static bool check_together(int command, const options *o) {
         return FAIL("--arch is '%s', not one of sm80, sm86, sm89, sm90, sm100, sm103, sm110, "
                     "sm120, sm121 and cpu",
                     o->arch);
-    if (o->arch && o->device && strcmp(o->device, "auto") != 0)
+    const bool forced = options_force_arch(o);
+    if (o->arch && !forced && command != EXPLAIN)
+        return FAIL("here --arch forces a GPU's architecture, so it needs smNN and --device cuda");
+    if (o->arch && !forced && o->device && strcmp(o->device, "auto") != 0)
         return FAIL("--arch and --device both name a device; give one");
     if (o->suite && (o->model || o->layer >= 0 || o->quantization))
         return FAIL("--suite has its own layers, so it takes no MODEL, --layer or --quantization");

@@ -32,6 +32,9 @@ typedef struct options {
 /* `words` follow the command's name and end with NULL. False means wrong usage. */
 bool options_parse(int command, char **words, options *o);
 
+/* Whether --arch is to be forced on a real GPU, rather than to describe a device. */
+bool options_force_arch(const options *o);
+
 void options_print_help(int command, FILE *to);
 
 #endif

@@ -1,4 +1,6 @@
 #include "support/suite.h"
+#include "core/error.h"
+#include "support/layers.h"
 #include "support/unit.h"
 
 #include <omp.h>
@@ -217,8 +219,30 @@ static int tidy_up(void **test) {
     return 0;
 }
 
+/* The real GPU keeps its index and multiprocessors. */
+static moe_status force_architecture(const char *architecture) {
+    const moe_desc any = plain_layer(1, 1, 1, 1);
+    moe_device other = MOE_DEVICE_INIT;
+    MOE_TRY(moe_device_query(architecture, &other));
+    if (!device.arch || !other.arch || other.shared_memory > device.shared_memory)
+        return MOE_FAIL(MOE_INVALID, "%s cannot stand in for %s", device.name, other.name);
+    device.arch = other.arch;
+    device.shared_memory = other.shared_memory;
+    APPEND(device.name, " as %.8s", other.name);
+    /* A build without that architecture's code is a mistake, not a reason to skip. */
+    return moe_packed_size(&any, &device, &(size_t){0}) == MOE_OK ? MOE_OK : MOE_INVALID;
+}
+
+static moe_status find_device(const char *name) {
+    char real[32];
+    const size_t length = strcspn(name, "/");
+    (void)snprintf(real, sizeof real, "%.*s", (int)length, name);
+    MOE_TRY(moe_device_query(real, &device));
+    return name[length] ? force_architecture(name + length + 1) : MOE_OK;
+}
+
 static int run_on_device(const char *device_name, int count) {
-    const moe_status status = moe_device_query(device_name, &device);
+    const moe_status status = find_device(device_name);
     if (status != MOE_OK || moe_device_memory(&device, &memory) != MOE_OK ||
         memory->select(device.index, &(int32_t){0}) != MOE_OK) {
         printf("%s\n", moe_last_error());

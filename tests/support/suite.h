@@ -1,6 +1,8 @@
 /* The frame of a test program that runs kernels:
  *
- *     test_kernels [cpu|cuda[:N]] [KERNEL] [CASE]
+ *     test_kernels [cpu|cuda[:N][/smNN]] [KERNEL] [CASE]
+ *
+ * cuda/sm80 is the real GPU with the architecture and shared memory of sm80; see docs/support.md.
  *
  * KERNEL and CASE are substrings of the names that a failure prints; "" matches all. A test is a
  * series of cases, each one layer on one kernel, and a case is a series of steps. A case that fails

@@ -127,12 +127,23 @@ static void probes_are_clear_of_ties(void **state) {
     }
 }
 
+static void a_forced_architecture_keeps_the_real_gpu(void **state) {
+    moe_device gpu = {sizeof gpu, 90, 3, 114, 227 * 1024, "real"};
+    (void)state;
+    assert_true(force_architecture(&gpu, "sm120"));
+    assert_true(gpu.arch == 120 && gpu.shared_memory == 99 * 1024);
+    assert_true(gpu.index == 3 && gpu.multiprocessors == 114);
+    assert_string_equal(gpu.name, "real as sm120");
+    assert_false(force_architecture(&gpu, "sm80"));
+}
+
 #define WITH_BATCH(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(conversions_match_the_library),
         cmocka_unit_test(random_values_are_standard_normal),
+        cmocka_unit_test(a_forced_architecture_keeps_the_real_gpu),
         WITH_BATCH(a_right_result_passes_and_a_stale_one_does_not),
         WITH_BATCH(a_wrong_last_row_fails),
         WITH_BATCH(poison_in_a_row_without_a_probe_fails),

@@ -180,6 +180,11 @@ class Usage(Case):
             "explain m --device sm90": "--device",
             "explain m --device cuda:": "--device",
             "explain m --arch sm90 --device cpu": "give one",
+            "explain m --arch cpu --device cuda": "give one",
+            "verify m --arch sm80": "--device cuda",
+            "verify m --arch cpu --device cuda": "smNN",
+            "run m --arch sm80 --device cpu": "--device cuda",
+            "bench m --arch sm80 --device cuda": "no flag --arch",
             "run m --input i": "--output is missing",
             "verify m --tokens 0": "--tokens",
             "verify m --tokens 1,,2": "--tokens",
@@ -307,6 +312,17 @@ class Run(Case):
         self.assert_refused("cannot be sharded", "-tp", 2)
         self.run_block()
         self.assert_right(block=kimi)
+
+    @unittest.skipIf(DEVICE == "cpu", "needs a GPU")
+    def test_a_forced_architecture_runs_or_lacks_code(self):
+        for arch in ("sm86", "sm120"):
+            report = json.loads(self.moekit("explain", self.model, "--json", "--arch", arch))
+            if any(k["built"] for k in report["kernels"] if k["name"] in report["selected"]):
+                self.run_block("--arch", arch)
+                self.assert_right()
+                self.assertIn(load(self.output)[0], report["selected"])
+            else:
+                self.run_block("--arch", arch, status=1, says=f"no code for {arch}")
 
     def test_no_tokens(self):
         self.give("BF16", [0, H], [])
