@@ -5,6 +5,8 @@
 #   make test        all tests; those that need a GPU are skipped without one
 #   make test-gpu    only those
 #   make test-python the Python package's quick tests; test-python-all adds the slow ones
+#   make test-checkpoints  the checkpoint reader against transformers and compressed-tensors
+#   make docs        the tables of docs/support.md
 #   make lint        formatting, clang-tidy, ruff and mypy
 #   make install     under PREFIX, by default /usr/local
 #   make clean
@@ -30,7 +32,7 @@ ctest = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 narrowed = $(BUILD)/narrowed
 narrow = $(if $(CUDA_ARCHS),,$(if $(wildcard $(BUILD)/CMakeCache.txt),$(wildcard $(narrowed)),yes))
 
-.PHONY: all run test test-gpu test-python test-python-all lint install clean packages configure tests-built
+.PHONY: all run test test-gpu test-python test-python-all test-checkpoints docs lint install clean packages configure tests-built
 .NOTPARALLEL:
 
 all: configure
@@ -55,6 +57,14 @@ test-python: all
 
 test-python-all: all
 	@scripts/test-python $(BUILD)
+
+test-checkpoints: all
+	@scripts/test-python $(BUILD) $(wildcard tests/test_*.py)
+
+docs: configure
+	@$(build) --target support_matrix
+	$(BUILD)/tests/support_matrix <docs/support.md >$(BUILD)/support.md
+	mv $(BUILD)/support.md docs/support.md
 
 lint: configure
 	@scripts/lint $(BUILD)

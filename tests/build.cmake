@@ -29,6 +29,11 @@ foreach(source ${test_programs})
   endif()
 endforeach()
 
+add_executable(support_matrix tests/support_matrix.c)
+target_link_libraries(support_matrix PRIVATE support)
+set_target_properties(support_matrix PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+add_test(NAME support_matrix WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+  COMMAND sh -c [["$0" <docs/support.md | diff docs/support.md -]] $<TARGET_FILE:support_matrix>)
 add_test(NAME device_code
   COMMAND python3 ${CMAKE_CURRENT_LIST_DIR}/device_code.py $<TARGET_FILE:shared>)
 add_test(NAME exports COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:shared>

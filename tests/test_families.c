@@ -3,29 +3,9 @@
 #include "support/model_files.h"
 #include "support/unit.h"
 
-/* Every family's required keys at once. */
-static const char sizes[] =
-    "{'num_hidden_layers': 6, 'hidden_size': 64, 'intermediate_size': 48, "
-    "'moe_intermediate_size': 32, 'num_local_experts': 16, 'moe_num_experts': 16, "
-    "'num_experts_per_tok': 2, 'moe_k': 2, 'moe_topk': 2, 'top_k_experts': 2, "
-    "'shared_expert_intermediate_size': 80, 'moe_shared_expert_intermediate_size': 80, "
-    "'hybrid_override_pattern': 'M-E*EE', 'enable_moe_block': true}";
-
-static moe_status describe(const char *type, const char *changes, int32_t *index, moe_desc *desc) {
-    model_files f = files_create(sizes);
-    json_object_object_add(f.config, "model_type", type ? json_object_new_string(type) : NULL);
-    if (type && moe_after(type, "granitemoes|granitemoeh"))
-        files_configure(&f, "{'shared_intermediate_size': 80}");
-    files_configure(&f, changes);
-    files_write(&f, 0);
-    const moe_status status = describe_model(f.folder.text, index, desc);
-    files_destroy(&f);
-    return status;
-}
-
 static moe_desc described(const char *type, const char *changes) {
     moe_desc desc;
-    ASSERT_OK(describe(type, changes, &(int32_t){-1}, &desc));
+    ASSERT_OK(describe_family(type, changes, &(int32_t){-1}, &desc));
     return desc;
 }
 
@@ -68,7 +48,7 @@ static void every_row_of_the_table_is_as_published(void **state) {
         for (moe_words w = {.rest = moe_families[i].model_types}; moe_next_word(&w);) {
             int32_t index = -1;
             moe_desc d;
-            ASSERT_OK(describe(w.word, "{}", &index, &d));
+            ASSERT_OK(describe_family(w.word, "{}", &index, &d));
             if (index != known[i].first_layer || d.intermediate_size != known[i].width ||
                 d.shared_intermediate_size != known[i].shared_width ||
                 (known[i].routing && strcmp(moe_routing_method(&d), known[i].routing) != 0))
@@ -105,12 +85,13 @@ static void layers_are_placed_as_each_family_says(void **state) {
         moe_desc d;
         int32_t layer = 0;
         for (; cases[i][2][layer]; layer++)
-            if (describe(cases[i][0], cases[i][1], &layer, &d) == MOE_OK)
+            if (describe_family(cases[i][0], cases[i][1], &layer, &d) == MOE_OK)
                 found[layer] = d.external_router ? 'x' : 'E';
             else
                 found[layer] = strstr(moe_last_error(), "which is dense") ? '-' : '?';
         assert_string_equal(found, cases[i][2]);
-        ASSERT_REFUSED(describe(cases[i][0], cases[i][1], &layer, &d), MOE_INVALID, "no layer");
+        ASSERT_REFUSED(describe_family(cases[i][0], cases[i][1], &layer, &d), MOE_INVALID,
+                       "no layer");
     }
 }
 
@@ -196,7 +177,7 @@ static void bad_configs_are_refused_by_name(void **state) {
     };
     for (int i = 0; i < MOE_COUNT(cases); i++) {
         moe_desc d;
-        ASSERT_REFUSED(describe(cases[i].type, cases[i].changes, &(int32_t){-1}, &d),
+        ASSERT_REFUSED(describe_family(cases[i].type, cases[i].changes, &(int32_t){-1}, &d),
                        cases[i].status, cases[i].words);
     }
 }

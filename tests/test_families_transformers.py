@@ -1,7 +1,6 @@
 """Each family's block against transformers' own, on a tiny random model that transformers saves.
 
-Run with `pytest tests/test_families_transformers.py` after building. MOEKIT_LIBRARY names another
-library than build/libmoekit.so.
+Run with `make test-checkpoints`. MOEKIT_LIBRARY names another library than build/libmoekit.so.
 """
 
 import ctypes

@@ -62,6 +62,9 @@ void files_put_safetensors(const model_files *f, const char *name, const char *q
 /* Opens `model` and describes layer `*index`. */
 moe_status describe_model(const char *model, int32_t *index, moe_desc *desc);
 
+/* The same for a config of this model_type (or of none) that has every family's sizes. */
+moe_status describe_family(const char *type, const char *changes, int32_t *index, moe_desc *desc);
+
 /* Opens `model` and loads its layer `index` on the reference back end: as `desc` if that is not
  * NULL, else as the checkpoint describes it. `layer` may be NULL, to discard the result. */
 moe_status load_model(const char *model, int32_t index, const moe_desc *desc, moe_layer **layer);
