@@ -43,6 +43,6 @@ def serving(
     finally:
         server.send_signal(signal.SIGINT)
         try:
-            server.wait(60)
+            server.wait(20)
         except subprocess.TimeoutExpired:
             server.kill()

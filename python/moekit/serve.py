@@ -4,7 +4,6 @@ python -m moekit.serve MODEL [--quantization mxfp8] [--moe-backend NAME] [--load
 """
 
 import argparse
-import atexit
 import multiprocessing
 import os
 import signal
@@ -39,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
 # Later releases of transformers load in a class of its own, which they pickle to another process.
 _USUAL_LOADER: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
+_blocks: list[MoE] = []
 
 
 class _Loader(_USUAL_LOADER):
@@ -54,7 +54,10 @@ class _Loader(_USUAL_LOADER):
 
     def _load_model(self, *args: Any, **kwargs: Any) -> Any:
         model = self._load_dummy() if self.dummy else super()._load_model(*args, **kwargs)
-        _report_calls_at_exit([module for module in model.modules() if isinstance(module, MoE)])
+        _blocks.extend(module for module in model.modules() if isinstance(module, MoE))
+        # The server stops a process that it spawned by terminating it.
+        if multiprocessing.parent_process():
+            signal.signal(signal.SIGTERM, _report_and_exit)
         return model
 
     def _load_dummy(self) -> Any:
@@ -77,19 +80,14 @@ class _Loader(_USUAL_LOADER):
         )
 
 
-def _report_calls_at_exit(blocks: list[MoE]) -> None:
-    def report() -> None:
-        say(f"the experts ran {sum(block.calls for block in blocks)} times")
+def _report_calls() -> None:
+    if _blocks:
+        say(f"the experts ran {sum(block.calls for block in _blocks)} times")
 
-    def terminate(*_: Any) -> None:
-        report()
-        os._exit(0)
 
-    # The server stops a process that it spawned by terminating it.
-    if multiprocessing.parent_process():
-        signal.signal(signal.SIGTERM, terminate)
-    else:
-        atexit.register(report)
+def _report_and_exit(*_: Any) -> None:
+    _report_calls()
+    os._exit(0)
 
 
 def _main() -> None:
@@ -106,6 +104,9 @@ def _main() -> None:
         app([args.model, "--host", "127.0.0.1", *others], prog_name=parser.prog)
     except (ValueError, TypeError, RuntimeError, OSError) as error:
         sys.exit(f"moekit: {error}")
+    finally:
+        # Not atexit, which waits for a continuous-batching thread that never ends.
+        _report_calls()
 
 
 if __name__ == "__main__":

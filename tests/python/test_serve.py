@@ -1,6 +1,7 @@
 """python -m moekit.serve."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -65,6 +66,14 @@ def test_dummy_weights(model, stored, flags, line, tmp_path):
         assert ask(url, bare, "completions", prompt=PROMPT)["finish_reason"]
     log = (tmp_path / "log").read_text()
     assert line in log and "the experts ran 0" not in log and "MISSING" not in log
+
+
+@pytest.mark.slow
+def test_continuous_batching(model, tmp_path):
+    flags = "--continuous-batching --cb-num-blocks 8 --cb-max-batch-tokens 32".split()
+    with serve(model, tmp_path / "log", *flags) as url:
+        assert ask(url, model, "completions", prompt=PROMPT)["text"]
+    assert int(re.search(r"the experts ran (\d+) times", (tmp_path / "log").read_text())[1]) >= 10
 
 
 @pytest.mark.slow

@@ -167,10 +167,16 @@ def environment(tmp_path):
     }
 
 
+def serve(folder, flags, log, environment):
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
+    command += ["--host", "127.0.0.1", "--max-model-len", "64", "--dtype", "bfloat16"]
+    return serving([*command, *flags.split()], log, environment)
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("bf16", "--enforce-eager"),
+        ("bf16", ""),
         ("gptq", "--enforce-eager -tp 2"),
         ("fp8_block", "--enforce-eager -tp 2 --enable-expert-parallel"),
     ],
@@ -183,16 +189,7 @@ def test_serving(folders, environment, name, flags, tmp_path):
         expected = (
             stock(tokenizer(PROMPT, return_tensors="pt").input_ids).logits[0, -1].log_softmax(0)
         )
-    command = [
-        sys.executable,
-        "-m",
-        "vllm.entrypoints.cli.main",
-        "serve",
-        str(folder),
-        *flags.split(),
-    ]
-    command += ["--host", "127.0.0.1", "--max-model-len", "64", "--dtype", "bfloat16"]
-    with serving(command, tmp_path / "log", environment) as url:
+    with serve(folder, flags, tmp_path / "log", environment) as url:
         best = ask(url, folder, "completions", prompt=PROMPT, logprobs=10)["logprobs"]
         chat = ask(url, folder, "chat/completions", messages=[{"role": "user", "content": PROMPT}])
     assert chat["message"]["content"]
@@ -201,3 +198,14 @@ def test_serving(folders, environment, name, flags, tmp_path):
         assert abs(logprob - expected[int(word.strip()[1:])]) < 0.08
     line = rf"moekit: 2 MoE layers run \w+\.modular on \S+ with {FORMATS.get(name, 'int4')}"
     assert len(re.findall(line, (tmp_path / "log").read_text())) == (2 if "-tp" in flags else 1)
+
+
+def test_serving_with_a_usual_line(folders, environment, tmp_path):
+    flags = (
+        "--enforce-eager -tp 2 --enable-expert-parallel --quantization mxfp8 --load-format dummy "
+        "--enable-auto-tool-choice --tool-call-parser hermes "
+        f"--quantization-config {json.dumps({'ignore': DENSE}, separators=',:')}"
+    )
+    with serve(folders["bf16"][0], flags, tmp_path / "log", environment) as url:
+        assert ask(url, folders["bf16"][0], "completions", prompt=PROMPT)["finish_reason"]
+    assert (tmp_path / "log").read_text().count("with mxfp8, quantized while loading") == 2
