@@ -46,7 +46,7 @@ list(GET archs -1 last)
 list(APPEND gencode -gencode=arch=compute_${last},code=compute_${last})
 string(REPLACE "compute_90,code=sm_90" "compute_90a,code=sm_90a" MOEKIT_CUDA_GENCODE "${gencode}")
 list(JOIN archs "," joined)
-target_compile_definitions(objects PRIVATE MOE_CUDA_ARCHS=${joined})
+target_compile_definitions(objects PRIVATE "$<$<COMPILE_LANGUAGE:C>:MOE_CUDA_ARCHS=${joined}>")
 
 # No C++ runtime is linked. With MOEKIT_WERROR, a serialized wgmma fails the build too.
 target_compile_options(objects PRIVATE
