@@ -105,6 +105,17 @@ static void shared_experts(void) {
     }
 }
 
+/* A GPU's decode kernel runs these as one more routed expert. */
+static void shared_like_the_routed(void) {
+    for (int e = 0; e < MAIN_ENCODINGS; e++) {
+        moe_desc desc = encoded_layer(320, 128, e, e % 2);
+        desc.ep_size = 1 + e % 3 / 2;
+        desc.ep_rank = desc.ep_size - 1;
+        add_shared(&desc, 128 * desc.ep_size, e, e % 4 < 2);
+        check_layer("", &desc);
+    }
+}
+
 static void without_a_router(void) {
     moe_desc desc = encoded_layer(192, 128, MOE_FORMAT_BF16, false);
     add_shared(&desc, 64, MOE_FORMAT_BF16, true);
@@ -270,6 +281,7 @@ int main(int argc, char **argv) {
         SUITE_TEST(activations),
         SUITE_TEST(weight_on_input),
         SUITE_TEST(shared_experts),
+        SUITE_TEST(shared_like_the_routed),
         SUITE_TEST(without_a_router),
         SUITE_TEST(f32_on_the_cpu),
         SUITE_TEST(many_experts),

@@ -1,6 +1,7 @@
 # The GPU back ends. Sets MOEKIT_HAS_CUDA, and MOEKIT_CUDA_GENCODE for other targets' kernels.
 set(MOEKIT_CUDA_ARCHS "80;89;90;100;110;120" CACHE STRING
     "Compute capabilities to build for; the last also as PTX, for later GPUs")
+option(MOEKIT_RACECHECK "Build slower kernels that compute-sanitizer's racecheck can follow" OFF)
 set(here ${CMAKE_CURRENT_LIST_DIR})
 target_sources(objects PRIVATE
   ${here}/layout.c ${here}/support.c ${here}/hopper/record.c ${here}/portable/record.c)
@@ -51,6 +52,9 @@ target_compile_definitions(objects PRIVATE "$<$<COMPILE_LANGUAGE:C>:MOE_CUDA_ARC
 # No C++ runtime is linked. With MOEKIT_WERROR, a serialized wgmma fails the build too.
 target_compile_options(objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;-Xcompiler=-fno-exceptions,-fno-threadsafe-statics>")
+if(MOEKIT_RACECHECK)
+  target_compile_definitions(objects PRIVATE MOE_RACECHECK)
+endif()
 if(MOEKIT_WERROR)
   target_compile_options(objects PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
   set_property(TARGET objects PROPERTY CUDA_COMPILER_LAUNCHER ${here}/strict-nvcc)

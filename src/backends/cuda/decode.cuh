@@ -205,7 +205,7 @@ MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, const Grou
                                     total[r]);
             }
             if (stores && (up ? position >= 0 : token < p.states.tokens)) {
-                const int owner = up ? token * p.choice.routing.top_k + position : token;
+                const int owner = up ? token * p.positions + position : token;
                 float4 *to = starts_sum ? partial.head(owner, s.tile) : partial.tail(chunk, token);
                 to[seat.pair * MOE_QUADS + seat.quad()] = {total[0], total[1], total[2], total[3]};
                 total[0] = total[1] = total[2] = total[3] = 0.0f;
@@ -215,10 +215,17 @@ MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, const Grou
     });
 }
 
+// Whether this lane's position is that of a shared expert that runs with the routed ones.
+MOE_DEVICE bool holds_shared(const moe_decode_params &p) {
+    return lane_id() >= p.choice.routing.top_k && lane_id() < p.positions;
+}
+
 // By the warp that chose a token's experts.
 MOE_DEVICE void weigh(const moe_decode_params &p, Groups &groups, int id) {
     const int token = warp_id();
-    groups.weight[token][lane_id()] = Picker(p.choice, token).weigh(id, blockIdx.x == 0);
+    const float weight = Picker(p.choice, token).weigh(id, blockIdx.x == 0);
+    groups.weight[token][lane_id()] =
+        holds_shared(p) ? shared_weight(p.choice.gate_logits, token) : weight;
 }
 
 template <class Engine, class Codec>
@@ -265,7 +272,7 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
     const int warp = warp_id();
     let_successor_start();
     prefetch_inputs(p);
-    control.ring.init(p.ring.stages, 1);
+    control.ring.init(p.ring.stages, warp_arrivals);
     control.landed.init(p.ring.stages, Engine::fetch_arrivals);
     control.queue.init(consumer_warps + stagers);
     control.groups.clear();
@@ -281,7 +288,8 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
         id = Picker(p.choice, warp)
                  .choose(memory + warp * moe_routing_bytes(p.choice.routing.experts));
         control.groups.picked[warp][lane_id()] =
-            local_expert(id, p.bank.first_expert, p.bank.experts);
+            holds_shared(p) ? p.bank.experts
+                            : local_expert(id, p.bank.first_expert, p.bank.experts);
         if (p.bank.weight_on_input)
             weigh(p, control.groups, id);
         Engine::order_with_engine();

@@ -36,8 +36,7 @@ class Stager {
             loaded.input = load_columns<count>(p.states.hidden, token, p.states.width, col,
                                                input_order(p.bank, groups.expert[group]));
         else if (exists)
-            partial.load_heads(token * p.choice.routing.top_k + position(token), tile, quad % 64,
-                               loaded.sums);
+            partial.load_heads(token * p.positions + position(token), tile, quad % 64, loaded.sums);
     }
 
     MOE_DEVICE void activate(const float4 (&sums)[quads], float (&values)[count]) const {

@@ -91,25 +91,39 @@ moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass) {
     return launch_route(&r, (moe_slots){0});
 }
 
-static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank *bank) {
+/* A shared expert that is packed just like the routed ones, and right after them, needs no launch
+ * of its own. */
+static bool shared_joins_routed(const moe_model *model) {
+    const moe_bank *routed = &model->routed, *shared = &model->shared;
+    return shared->experts && routed->experts && shared->width == routed->width &&
+           shared->bias == routed->bias &&
+           memcmp(&shared->encoding, &routed->encoding, sizeof routed->encoding) == 0 &&
+           shared->packed == routed->packed + (size_t)routed->experts * routed->expert_bytes &&
+           !(routed->weight_on_input && model->desc.shared_gate) &&
+           model->desc.top_k < MOE_MAX_TOP_K && routed->experts < MOE_MAX_EXPERTS;
+}
+
+static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank *bank,
+                                bool joined) {
     const moe_device *device = &r->model->device;
     const moe_buffers *b = &r->buffers;
     const bool shared = bank == &r->model->shared;
     moe_decode_params params = {
         .bank = moe_gpu_bank_of(bank),
         .states = r->states,
-        .choice = shared ? (moe_choice){.routing.top_k = 1, .gate_logits = b->gate_logits}
-                         : routed_choice(r),
+        .choice = shared ? (moe_choice){.routing.top_k = 1} : routed_choice(r),
+        .positions = shared ? 1 : r->model->desc.top_k + joined,
         .heads = {b->heads[0], b->heads[1]},
         .tails = {b->tails[0], b->tails[1]},
-        .addend = !shared && r->model->shared.experts ? b->shared_sums : NULL,
+        .addend = !shared && !joined && r->model->shared.experts ? b->shared_sums : NULL,
         .sums = shared ? b->shared_sums : NULL,
         .counters = r->counters,
     };
+    params.choice.gate_logits = b->gate_logits;
     params.ring = moe_decode_ring(&params.bank.layout, device->shared_memory - MOE_DECODE_CONTROL);
-    params.in_flight = moe_decode_in_flight(&params.bank.layout, &params.ring,
-                                            r->states.tokens * params.choice.routing.top_k,
-                                            device->multiprocessors);
+    params.in_flight =
+        moe_decode_in_flight(&params.bank.layout, &params.ring, r->states.tokens * params.positions,
+                             device->multiprocessors);
     return moe_launch(&r->on, moe_kernels_for(engine, &params.bank.layout)->decode,
                       moe_extent(device->multiprocessors, 1), MOE_DECODE_THREADS,
                       params.ring.stages * params.ring.stage_bytes + MOE_DECODE_CONTROL, &params);
@@ -227,9 +241,10 @@ static moe_status forward(moe_engine engine, const moe_model *model, const moe_p
     MOE_TRY(launch_router(&r, model->shared.experts));
     if (!decode || !model->routed.width)
         return forward_grouped(&r, engine);
-    if (model->shared.experts)
-        MOE_TRY(launch_decode(&r, engine, &model->shared));
-    return launch_decode(&r, engine, &model->routed);
+    const bool joined = shared_joins_routed(model);
+    if (model->shared.experts && !joined)
+        MOE_TRY(launch_decode(&r, engine, &model->shared, false));
+    return launch_decode(&r, engine, &model->routed, joined);
 }
 
 moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass) {

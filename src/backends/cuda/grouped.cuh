@@ -275,8 +275,9 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
     const int warp = warp_id();
     control.ring.init(p.ring.stages, Engine::fetch_arrivals + token_threads);
     control.queue.init(1);
-    init_barriers(Queue<Task>::depth,
-                  [&](int i) { barrier_init(control.stored_barrier(i), consumer_warps); });
+    init_barriers(Queue<Task>::depth, [&](int i) {
+        barrier_init(control.stored_barrier(i), consumer_warps * warp_arrivals);
+    });
     Engine::order_with_engine();
     if (warp == deciding_warp)
         prefetch_first_task<Engine>(p);

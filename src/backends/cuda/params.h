@@ -191,6 +191,8 @@ typedef struct moe_decode_params {
     moe_states states;
     moe_choice choice;
     moe_ring_shape ring;
+    /* Experts per token: top_k, or one more for a shared expert that follows the bank's last. */
+    int32_t positions;
     int32_t in_flight; /* the most stages that are being loaded at once */
     /* Each product's F32 sums, 256 rows at a time. A sum's first part is at heads[slot][tile] (for
      * the second product, [token][tile]), and its later ones at tails[chunk][token]. */

@@ -42,7 +42,7 @@ struct RingBarriers {
     MOE_DEVICE void init(int stages, int producer_arrivals) {
         init_barriers(stages, [&](int i) {
             barrier_init(shared_address(&of_stage[i].full), producer_arrivals);
-            barrier_init(shared_address(&of_stage[i].empty), consumer_warps);
+            barrier_init(shared_address(&of_stage[i].empty), consumer_warps * warp_arrivals);
         });
     }
 };
@@ -89,8 +89,8 @@ struct Queue {
 
     MOE_DEVICE void init(int retiring_warps) {
         init_barriers(depth, [&](int i) {
-            barrier_init(shared_address(posted + i), 1);
-            barrier_init(shared_address(retired + i), retiring_warps);
+            barrier_init(shared_address(posted + i), warp_arrivals);
+            barrier_init(shared_address(retired + i), retiring_warps * warp_arrivals);
         });
     }
     MOE_DEVICE void post(uint32_t n, const Item &item) {

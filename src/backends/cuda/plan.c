@@ -65,8 +65,8 @@ moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes) {
  * everything else. One large stage at a time leaves gaps, which matter more in a long run. */
 int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape *ring,
                              int32_t slots, int32_t blocks) {
-    const int64_t stages = moe_ceil_div(32 * 1024, 2LL * layout->step_bytes);
-    const bool long_run = slots * layout->expert_bytes / blocks > 768 * 1024;
+    const int64_t stages = moe_ceil_div(32LL * 1024, 2LL * layout->step_bytes);
+    const bool long_run = slots * layout->expert_bytes / blocks > 768LL * 1024;
     return (int32_t)moe_min(ring->stages, moe_max(stages, 1 + long_run));
 }
 
@@ -114,8 +114,9 @@ static void place_decode(const moe_model *model, size_t tokens, moe_buffers *b, 
     const size_t tile_bytes = sizeof(float) * 2 * MOE_PAIR_ROWS;
     const size_t routed = (size_t)moe_gpu_layout_of(&model->routed).gemm[MOE_GEMM_UP].tiles;
     const size_t shared = (size_t)moe_gpu_layout_of(&model->shared).gemm[MOE_GEMM_UP].tiles;
-    const size_t sums[2] = {(size_t)moe_max((int64_t)routed * model->desc.top_k, (int64_t)shared),
-                            (size_t)moe_ceil_div(model->routed.hidden, 2LL * MOE_PAIR_ROWS)};
+    const size_t sums[2] = {
+        (size_t)moe_max((int64_t)routed * (model->desc.top_k + 1), (int64_t)shared),
+        (size_t)moe_ceil_div(model->routed.hidden, 2LL * MOE_PAIR_ROWS)};
     for (int gemm = 0; gemm < 2; gemm++) {
         b->heads[gemm] = moe_arena_take(arena, tokens * sums[gemm] * tile_bytes);
         b->tails[gemm] =

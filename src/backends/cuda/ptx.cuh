@@ -73,10 +73,18 @@ MOE_DEVICE void barrier_arrive(uint32_t barrier) {
                  : "memory");
 }
 
-// One arrival for the whole warp, after all its lanes' earlier accesses.
+// compute-sanitizer's racecheck does not follow a warp's accesses through one lane's arrival, so a
+// build for it has every lane arrive.
+#ifdef MOE_RACECHECK
+constexpr int warp_arrivals = 32;
+#else
+constexpr int warp_arrivals = 1;
+#endif
+
+// The warp's arrivals, after all its lanes' earlier accesses.
 MOE_DEVICE void barrier_arrive_warp(uint32_t barrier) {
     __syncwarp();
-    if (elected())
+    if (warp_arrivals > 1 || elected())
         barrier_arrive(barrier);
 }
 
