@@ -46,6 +46,18 @@ def test_logits_are_the_stock_paths(family, device, tmp_path):
     assert distance(logits(stock), expected, share=0.5) > 0.06
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"), [("deepseek_v3", {}), ("nemotron_h", {"moe_latent_size": 64})]
+)
+def test_a_whole_block_from_a_checkpoint(family, changes, device, tmp_path):
+    model = build(family, **changes)
+    model.save_pretrained(tmp_path)
+    stock = next(module for module in model.float().modules() if hasattr(module, "experts"))
+    block = moekit.MoE.from_checkpoint(tmp_path, device=device)
+    x = torch.randn(2, 9, block.hidden_size).bfloat16()
+    assert error(block(x.to(device)), stock(x.float()).detach()) < 0.01
+
+
 class AnyConfig:
     """Answers whatever an experts module asks."""
 
