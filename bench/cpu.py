@@ -11,7 +11,6 @@ import ctypes
 import functools
 import mmap
 import runpy
-import statistics
 import subprocess
 import sys
 import time
@@ -147,35 +146,29 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 class Ceilings:
-    """Measured between the contenders' calls, where the reads also flush the caches."""
+    """The best seen between the contenders' calls, where the reads also flush the caches."""
 
     def __init__(self, native: ctypes.CDLL) -> None:
         self.native = native
         memory = mmap.mmap(-1, 4 * FLUSH_BYTES, flags=mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
         self.parts = torch.frombuffer(memory, dtype=torch.uint8).fill_(1).chunk(4)
-        self.reads: tuple[list[float], list[float]] = ([], [])
-        self.rates: list[float] = []
+        self.bandwidth = self.peak = 0.0
+        self.turn = 0
         self.flops = native.bench_multiply()
 
     def sample(self) -> None:
-        turn = len(self.rates)
-        self.rates.append(self.flops / seconds(self.native.bench_multiply))
-        read = (self.native.bench_read, self.native.bench_touch)[turn % 2]
-        arguments = pointer(self.parts[turn % 4]), c_size_t(FLUSH_BYTES)
-        self.reads[turn % 2].append(FLUSH_BYTES / seconds(lambda: read(*arguments)))
-
-    def bandwidth(self) -> float:
-        return max(map(statistics.median, self.reads))
-
-    def peak(self) -> float:
-        return statistics.median(self.rates)
+        self.turn += 1
+        self.peak = max(self.peak, self.flops / seconds(self.native.bench_multiply))
+        read = (self.native.bench_read, self.native.bench_touch)[self.turn % 2]
+        arguments = pointer(self.parts[self.turn % 4]), c_size_t(FLUSH_BYTES)
+        self.bandwidth = max(self.bandwidth, FLUSH_BYTES / seconds(lambda: read(*arguments)))
 
 
 def measure(
     native: ctypes.CDLL, contenders: list[Contender], batch: Batch, rounds: int
 ) -> tuple[list[float], list[float], Ceilings]:
-    """Median times, and errors against the first contender."""
+    """The shortest times, and errors against the first contender."""
     calls = [contender.prepare(batch) for contender in contenders]
     outputs = [call().float() for call in calls]
     errors = [float((output - outputs[0]).norm() / outputs[0].norm()) for output in outputs]
@@ -185,7 +178,7 @@ def measure(
         for call, samples in zip(calls, times, strict=True):
             ceilings.sample()
             samples.append(seconds(call))
-    return [statistics.median(samples) for samples in times], errors, ceilings
+    return [min(samples) for samples in times], errors, ceilings
 
 
 def print_table(title: str, columns: dict[str, list[str]]) -> None:
@@ -212,13 +205,13 @@ def compare(native: ctypes.CDLL, name: str, args: argparse.Namespace) -> None:
         times, errors, ceilings = measure(native, contenders, batch, rounds)
         columns[str(tokens)] = [f"{1e3 * t:.{max(0, 2 - len(str(tokens)) // 2)}f}" for t in times]
         if tokens == min(args.tokens):
-            limit = ceilings.bandwidth() / len(batch.ids.unique())
-            shares[f"T = {tokens}, of {ceilings.bandwidth() / 1e9:.1f} GB/s"] = [
+            limit = ceilings.bandwidth / len(batch.ids.unique())
+            shares[f"T = {tokens}, of {ceilings.bandwidth / 1e9:.1f} GB/s"] = [
                 f"{c.expert_bytes / t / limit:.0%}" for c, t in zip(contenders, times, strict=True)
             ]
         if tokens == max(args.tokens):
-            ideal = 6 * tokens * top_k * hidden * width / ceilings.peak()
-            heading = f"T = {tokens}, of {ceilings.peak() / 1e9:.0f} GFLOP/s"
+            ideal = 6 * tokens * top_k * hidden * width / ceilings.peak
+            heading = f"T = {tokens}, of {ceilings.peak / 1e9:.0f} GFLOP/s"
             shares[heading] = [f"{ideal / t:.0%}" for t in times]
             shares["error"] = [f"{error:.4f}" for error in errors]
     print_table(name, columns | shares)

@@ -53,9 +53,8 @@ INLINE int prefetches_per_step(shape s) {
     return STEP_PARTS / parts_per_word(s.codec) * prefetches_per_word(s);
 }
 
-/* Whether the tile is done with a cache line well before memory can bring the next. Prefetches then
- * come in bursts, some are dropped, and the rest hide the stream from the hardware's prefetcher:
- * on Zen 4 that costs 10 to 30%. */
+/* Whether the tile is done with a cache line well before memory can bring the next. The hardware's
+ * prefetcher then does better alone: on Zen 4, asking for lines as well costs 10 to 30%. */
 INLINE bool waits_for_memory(shape s) {
     const int decoding = (int)s.codec == (int)PLAIN_CODEC ? 0
                          : COSTLY_CODECS >> s.codec & 1   ? 3
