@@ -46,7 +46,9 @@ static moe_status launch_router(const run *r, bool with_gate) {
         .logits_dtype = MOE_F32,
         .gate_logits = r->buffers.gate_logits,
     };
-    return params.experts || params.shared_gate ? moe_launch_router(&r->on, &params) : MOE_OK;
+    return params.experts || params.shared_gate
+               ? moe_launch_router(&r->on, "moekit.router", &params)
+               : MOE_OK;
 }
 
 static moe_choice routed_choice(const run *r) {
@@ -80,9 +82,9 @@ static moe_status launch_route(const run *r, moe_slots slots) {
                 moe_gpu_bank_of(banks[i]), buffers[i]->token_rows, buffers[i]->token_row_bytes};
     const int64_t warps =
         r->states.tokens * (1 + params.conversions * moe_ceil_div(r->states.width, MOE_SPAN));
-    return moe_launch(&r->on, moe_route_kernel, moe_extent(moe_ceil_div(warps, WARPS), 1),
-                      MOE_ROUTE_THREADS, WARPS * moe_routing_bytes(r->model->desc.num_experts),
-                      &params);
+    return moe_launch(&r->on, "moekit.route", moe_route_kernel,
+                      moe_extent(moe_ceil_div(warps, WARPS), 1), MOE_ROUTE_THREADS,
+                      WARPS * moe_routing_bytes(r->model->desc.num_experts), &params);
 }
 
 moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass) {
@@ -124,7 +126,7 @@ static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank 
     params.in_flight =
         moe_decode_in_flight(&params.bank.layout, &params.ring, r->states.tokens * params.positions,
                              device->multiprocessors);
-    return moe_launch(&r->on, moe_kernels_for(engine, &params.bank.layout)->decode,
+    return moe_launch(&r->on, "moekit.decode", moe_kernels_for(engine, &params.bank.layout)->decode,
                       moe_extent(device->multiprocessors, 1), MOE_DECODE_THREADS,
                       params.ring.stages * params.ring.stage_bytes + MOE_DECODE_CONTROL, &params);
 }
@@ -191,13 +193,13 @@ static moe_status launch_dispatch(const run *r, const moe_grouped_params *groupe
     const int64_t blocks =
         moe_min(moe_ceil_div(grouped->rows.capacity * per_slot, MOE_HELPER_THREADS),
                 (int64_t)BLOCKS_EACH * r->model->device.multiprocessors);
-    return moe_launch(&r->on, moe_dispatch_kernel, moe_extent(blocks, 1), MOE_HELPER_THREADS,
-                      params.caches_row ? row_bytes : 0, &params);
+    return moe_launch(&r->on, "moekit.dispatch", moe_dispatch_kernel, moe_extent(blocks, 1),
+                      MOE_HELPER_THREADS, params.caches_row ? row_bytes : 0, &params);
 }
 
 static moe_status launch_grouped(const run *r, grouped_launch *g) {
-    return moe_launch(&r->on, g->kernel, moe_extent(g->blocks, 1), MOE_GROUPED_THREADS,
-                      g->shared_bytes, &g->params);
+    return moe_launch(&r->on, "moekit.grouped", g->kernel, moe_extent(g->blocks, 1),
+                      MOE_GROUPED_THREADS, g->shared_bytes, &g->params);
 }
 
 static moe_status forward_grouped(const run *r, moe_engine engine) {
@@ -230,7 +232,7 @@ static moe_status forward_grouped(const run *r, moe_engine engine) {
         .experts = model->routed.experts,
     };
     const int64_t warps = r->states.tokens * moe_ceil_div(r->states.width, 256);
-    return moe_launch(&r->on, moe_combine_kernel,
+    return moe_launch(&r->on, "moekit.combine", moe_combine_kernel,
                       moe_extent(moe_ceil_div(warps, MOE_HELPER_THREADS / 32), 1),
                       MOE_HELPER_THREADS, 0, &params);
 }

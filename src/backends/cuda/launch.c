@@ -1,7 +1,24 @@
 #include "backends/cuda/launch.h"
 
-moe_status moe_launch(const moe_queue *on, const void *kernel, dim3 grid, int threads,
-                      int shared_bytes, const void *params) {
+/* Without a profiler, each of NVTX's calls tests one pointer. Some toolkits come without it. */
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+#else
+#define nvtxRangePushA(name) (name)
+#define nvtxRangePop() 0
+#endif
+
+static moe_status launch_stage(const char *stage, const cudaLaunchConfig_t *config,
+                               const void *kernel, const void *params) {
+    (void)nvtxRangePushA(stage);
+    const cudaError_t error = cudaLaunchKernelExC(config, kernel, (void *[]){(void *)params});
+    (void)nvtxRangePop();
+    const moe_status status = moe_cuda_check(error, "launch a kernel");
+    return status == MOE_OK ? MOE_OK : MOE_FAIL(status, "%s: %s", stage, moe_last_error());
+}
+
+moe_status moe_launch(const moe_queue *on, const char *stage, const void *kernel, dim3 grid,
+                      int threads, int shared_bytes, const void *params) {
     cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                    .val.programmaticStreamSerializationAllowed = 1};
     const cudaLaunchConfig_t config = {
@@ -12,11 +29,11 @@ moe_status moe_launch(const moe_queue *on, const void *kernel, dim3 grid, int th
         .attrs = &overlap,
         .numAttrs = moe_gpu_code_arch(on->device->arch) >= 90,
     };
-    return moe_cuda_check(cudaLaunchKernelExC(&config, kernel, (void *[]){(void *)params}),
-                          "launch a kernel");
+    return launch_stage(stage, &config, kernel, params);
 }
 
-moe_status moe_launch_router(const moe_queue *on, const moe_router_params *params) {
+moe_status moe_launch_router(const moe_queue *on, const char *stage,
+                             const moe_router_params *params) {
     const moe_states *states = &params->states;
     const bool same = params->dtype == states->dtype && states->width % 8 == 0;
     const int rows = params->experts + (params->shared_gate != NULL);
@@ -26,8 +43,8 @@ moe_status moe_launch_router(const moe_queue *on, const moe_router_params *param
     if (large)
         grid = moe_extent(moe_ceil_div(rows, MOE_ROUTER_LARGE_EXPERTS),
                           moe_ceil_div(states->tokens, MOE_ROUTER_LARGE_TOKENS));
-    return moe_launch(on, moe_router_kernels[same ? states->dtype == MOE_F16 : 2][large], grid,
-                      MOE_ROUTER_THREADS, 0, params);
+    return moe_launch(on, stage, moe_router_kernels[same ? states->dtype == MOE_F16 : 2][large],
+                      grid, MOE_ROUTER_THREADS, 0, params);
 }
 
 moe_status moe_gpu_project(const moe_model *model, const moe_projection *projection, void *stream) {
@@ -41,11 +58,11 @@ moe_status moe_gpu_project(const moe_model *model, const moe_projection *project
         .logits_dtype = projection->dtype,
         .add = projection->add,
     };
-    return moe_launch_router(&(moe_queue){&model->device, stream}, &params);
+    return moe_launch_router(&(moe_queue){&model->device, stream}, "moekit.project", &params);
 }
 
 moe_status moe_gpu_normalize(const moe_model *model, const moe_rms_norm *norm, void *stream) {
-    return moe_launch(&(moe_queue){&model->device, stream}, moe_norm_kernel,
+    return moe_launch(&(moe_queue){&model->device, stream}, "moekit.norm", moe_norm_kernel,
                       moe_extent(moe_ceil_div(norm->tokens, MOE_HELPER_THREADS / 32), 1),
                       MOE_HELPER_THREADS, 0, norm);
 }
@@ -83,8 +100,8 @@ moe_status moe_gpu_pack(const moe_bank *bank, const moe_expert_views *views, uin
     moe_pack_params params = {moe_gpu_layout_of(bank), *views, packed};
     const int pairs =
         params.layout.gemm[MOE_GEMM_UP].pairs + params.layout.gemm[MOE_GEMM_DOWN].pairs;
-    return moe_cuda_check(cudaLaunchKernel(moe_pack_kernel, moe_extent(pairs, PARTS),
-                                           moe_extent(MOE_HELPER_THREADS, 1), (void *[]){&params},
-                                           0, stream),
-                          "pack an expert");
+    const cudaLaunchConfig_t config = {.gridDim = moe_extent(pairs, PARTS),
+                                       .blockDim = moe_extent(MOE_HELPER_THREADS, 1),
+                                       .stream = stream};
+    return launch_stage("moekit.pack", &config, moe_pack_kernel, &params);
 }

@@ -14,11 +14,13 @@ static inline dim3 moe_extent(int64_t x, int64_t y) {
     return (dim3){(unsigned)x, (unsigned)y, 1};
 }
 
-/* From sm90 on, the kernel may start while its predecessor drains, and must wait for it itself. */
-moe_status moe_launch(const moe_queue *on, const void *kernel, dim3 grid, int threads,
-                      int shared_bytes, const void *params);
+/* From sm90 on, the kernel may start while its predecessor drains, and must wait for it itself.
+ * `stage` names its NVTX range, and its failure. */
+moe_status moe_launch(const moe_queue *on, const char *stage, const void *kernel, dim3 grid,
+                      int threads, int shared_bytes, const void *params);
 
-moe_status moe_launch_router(const moe_queue *on, const moe_router_params *params);
+moe_status moe_launch_router(const moe_queue *on, const char *stage,
+                             const moe_router_params *params);
 
 static inline const moe_gemm_kernels *moe_kernels_for(moe_engine engine,
                                                       const moe_gpu_layout *layout) {
