@@ -9,15 +9,14 @@ target_include_directories(support PUBLIC src tests)
 target_link_libraries(support PUBLIC static ${CMOCKA} Threads::Threads)
 target_compile_definitions(support PUBLIC $<$<BOOL:${MOEKIT_HAS_CUDA}>:MOEKIT_HAS_CUDA>)
 
-# These take a device as their first argument. `ctest -L gpu` runs them on the GPU.
-set(device_programs test_kernels test_routing test_weights test_failure_modes test_latent)
-
 foreach(source ${test_programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE support)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
-  if(name IN_LIST device_programs)
+  # These take a device as their first argument. `ctest -L gpu` runs them on the GPU.
+  file(STRINGS ${source} takes_device REGEX "suite_main")
+  if(takes_device)
     add_test(NAME ${name}.cpu COMMAND ${name} cpu)
     add_test(NAME ${name}.cuda COMMAND ${name} cuda)
     # Threads that spin would starve whatever else the machine is running.

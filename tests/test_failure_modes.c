@@ -571,30 +571,6 @@ static void latent_batch_invariance(void) {
     }
 }
 
-static void graphs_replay_with_other_routing(void) {
-    static const int64_t plans[][GRAPH_CALLS] = {{1, 1, 1}, {8, 3, 8}, {37, 4, 100}};
-    const int formats = MOE_COUNT(common_formats);
-    for (int f = 0; f <= formats; f++) {
-        moe_desc desc =
-            layer_of(common_formats[f % formats], on_gpu() ? 512 : 64, on_gpu() ? 256 : 32, 16, 4);
-        desc.latent_size = f == formats ? desc.hidden_size / 2 : 0;
-        desc.latent_norm_epsilon = 1e-5f;
-        desc.shared_intermediate_size = f % 2 ? 0 : desc.intermediate_size;
-        desc.shared_weights = desc.weights;
-        desc.shared_gate = true;
-        pool p = pool_create(&desc, 17);
-        for (walk w = walk_over("", &desc); walk_next_loaded(&w);)
-            for (int i = 0; i < (w.monolithic || w.reference ? 2 : MOE_COUNT(plans)); i++) {
-                const moe_entry entry =
-                    !w.monolithic && (f + i) % 2 ? MOE_FROM_IDS : MOE_FROM_HIDDEN;
-                const int replays = !on_gpu() ? 4 : i < 2 ? 100 : 40;
-                for (int streams = 1; streams <= MOST_STREAMS; streams++)
-                    check_replays(&p, w.layer, entry, plans[i], streams, replays);
-            }
-        pool_destroy(&p);
-    }
-}
-
 static void exported_routing_can_be_fed_back(void) {
     moe_desc desc = plain_layer(128, 64, 16, 4);
     desc.routed_scaling = 2.5f;
@@ -679,7 +655,6 @@ int main(int argc, char **argv) {
         SUITE_TEST(latent_batch_invariance),
         SUITE_TEST(exported_routing_can_be_fed_back),
         SUITE_TEST(kernels_hand_over_as_explained),
-        SUITE_TEST(graphs_replay_with_other_routing),
     };
     return suite_main(argc, argv, tests, MOE_COUNT(tests));
 }

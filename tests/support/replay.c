@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { VARIANTS = 5 };
+enum { VARIANTS = 7 };
 
 static moe_status forward_loaded(void *layer) {
     return moe_forward(layer, &main_rig()->call);
@@ -28,12 +28,12 @@ bool replay_batch(pool *p, const moe_layer *layer, const batch *b, graph *g) {
 typedef struct lane {
     const moe_layer *layer;
     const int64_t *tokens;
-    int replays;
     rig rig;
     graph graph;
     batch variants[VARIANTS];
     device_block images, outputs; /* each variant as the rig loaded it; each replay's output */
     pthread_t thread;
+    int replays;
     moe_status status;
     char error[200];
 } lane;
@@ -95,7 +95,7 @@ static moe_status enqueue_replays(const lane *l) {
         MOE_TRY(graph_replay(&l->graph));
         MOE_TRY(ops->copy(l->outputs.base + i * bytes, r->call.output, bytes, r->stream));
     }
-    return MOE_OK;
+    return ops->wait(r->stream);
 }
 
 static void *run_lane(void *argument) {
@@ -105,24 +105,30 @@ static void *run_lane(void *argument) {
     return NULL;
 }
 
-static void check_lane(lane *l, const pool *p) {
+/* Returns the number of right outputs. */
+static int check_lane(lane *l, const pool *p) {
+    const moe_memory_ops *ops = suite_memory();
     const batch *last = &l->variants[VARIANTS - 1];
     const size_t bytes = last->output_bytes;
     uint8_t *outputs = zeroed((size_t)l->replays, bytes);
     moe_call spare = last->call;
     spare.output = outputs;
     moe_set_error("%s", l->error);
-    if (succeeded(l->status) && rig_collect(&l->rig, &spare) &&
-        succeeded(
-            suite_memory()->copy(outputs, l->outputs.base, l->replays * bytes, l->rig.stream)) &&
-        succeeded(suite_memory()->wait(l->rig.stream)))
-        for (int i = 0; i < l->replays; i++)
-            if (!check_same_bits(p, outputs + i * bytes, l->variants[variant_of(l, i)].call.output,
-                                 spare.tokens)) {
-                complain("that is replay %d", i);
-                break;
-            }
+    const bool fetched =
+        succeeded(l->status) && rig_collect(&l->rig, &spare) &&
+        succeeded(ops->copy(outputs, l->outputs.base, l->replays * bytes, l->rig.stream)) &&
+        succeeded(ops->wait(l->rig.stream));
+    int right = 0;
+    for (int i = 0; fetched && i < l->replays; i++) {
+        const void *wanted = l->variants[variant_of(l, i)].call.output;
+        if (memcmp(outputs + i * bytes, wanted, bytes) == 0)
+            right++;
+        else if (right == i && !check_same_bits(p, outputs + i * bytes, wanted, spare.tokens))
+            complain("that is replay %d", i);
+    }
+    EXPECT(!fetched || right == l->replays, "%d of %d are right", right, l->replays);
     free(outputs);
+    return right;
 }
 
 static void release(lane *l) {
@@ -134,23 +140,35 @@ static void release(lane *l) {
         batch_destroy(&l->variants[v]);
 }
 
-void check_replays(pool *p, const moe_layer *layer, moe_entry entry,
-                   const int64_t tokens[GRAPH_CALLS], int streams, int replays) {
-    lane lanes[MOST_STREAMS] = {{0}};
-    trial t = {.tokens = tokens[0] + tokens[1] + tokens[2], .entry = entry};
-    bool good = true;
-    step("T%d+%d+%d entry%d x%d", (int)tokens[0], (int)tokens[1], (int)tokens[2], entry, streams);
-    for (int s = 0; s < streams; s++, t.seed += VARIANTS) {
-        lanes[s] = (lane){.layer = layer, .tokens = tokens, .replays = replays};
-        good = good && prepare(&lanes[s], p, t);
-    }
-    for (int s = 0; good && s < streams; s++)
+static void run_lanes(lane *lanes, int count) {
+    for (int s = 0; s < count; s++)
         if (pthread_create(&lanes[s].thread, NULL, run_lane, &lanes[s]) != 0)
             abort();
-    for (int s = 0; good && s < streams; s++)
+    for (int s = 0; s < count; s++)
         (void)pthread_join(lanes[s].thread, NULL);
-    for (int s = 0; good && s < streams; s++)
-        check_lane(&lanes[s], p);
-    for (int s = 0; s < streams; s++)
+}
+
+int check_replays(pool *p, const moe_layer *layer, replay_plan plan) {
+    const int64_t *tokens = plan.tokens;
+    lane lanes[MOST_STREAMS] = {{0}};
+    trial t = {.tokens = tokens[0] + tokens[1] + tokens[2], .entry = plan.entry};
+    bool good = true;
+    int right = 0;
+    step("T%d+%d+%d entry%d x%d", (int)tokens[0], (int)tokens[1], (int)tokens[2], plan.entry,
+         plan.streams);
+    for (int s = 0; s < plan.streams; s++, t.seed += VARIANTS) {
+        lanes[s] = (lane){.layer = layer, .tokens = tokens, .replays = plan.replays};
+        good = good && prepare(&lanes[s], p, t);
+    }
+    /* No sooner, since a capture forbids other threads to wait for the device. */
+    if (good && plan.beside)
+        neighbour_start(plan.beside);
+    run_lanes(lanes, good ? plan.streams : 0);
+    if (good && plan.beside)
+        neighbour_stop(plan.beside);
+    for (int s = 0; s < plan.streams; s++) {
+        right += good ? check_lane(&lanes[s], p) : 0;
         release(&lanes[s]);
+    }
+    return right;
 }
