@@ -5,11 +5,12 @@ Exits with 1 if the outputs disagree.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -47,7 +48,6 @@ TINY = {
     "moe_intermediate_size": 64,
     "initializer_range": 0.08,
 }
-# In a whole model, rounding sends some tokens to other experts. One layer has no such noise.
 LOGITS_LIMIT, LAYER_LIMIT = 0.1, 0.015
 
 
@@ -73,7 +73,20 @@ class Decoder:
         self.token, self.position = torch.zeros_like(prompt[:, :1]), torch.zeros_like(prompt[:, :1])
         self.logits = torch.zeros(model.config.vocab_size, device=prompt.device)
         self.restart()
-        self.step = replayable(lambda: self._advance(self.token, self.position), prompt.device)
+        self.step = replayable(self.eager_step, prompt.device)
+
+    def eager_step(self) -> None:
+        self._advance(self.token, self.position)
+
+    def logits_after(self, tokens: Tensor, step: Callable[[], object]) -> Tensor:
+        """Feeds these tokens instead of its own choices, so that runs can be compared."""
+        self.restart()
+        logits = []
+        for token in tokens:
+            self.token.copy_(token)
+            step()
+            logits.append(self.logits.clone())
+        return torch.stack(logits)
 
     def restart(self) -> None:
         self.cache.reset()
@@ -92,12 +105,38 @@ class Decoder:
         self.position.copy_(positions[:, -1:] + 1)
 
 
+class Routes:
+    """Records the routers' choices the first time that it is used, and replays them afterwards.
+
+    In a deep random model, any rounding sends some tokens to other experts, which would swamp a
+    comparison of logits.
+    """
+
+    def __init__(self) -> None:
+        self.recorded: list[Any] = []
+
+    @contextlib.contextmanager
+    def pinned(self, model: Any) -> Iterator[None]:
+        earlier = iter(list(self.recorded))
+
+        def choose(_router: Any, _inputs: Any, output: Any) -> Any:
+            self.recorded.append(next(earlier, output))
+            return self.recorded[-1]
+
+        self.recorded.clear()
+        with contextlib.ExitStack() as hooks:
+            for layer in model.model.layers:
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(choose))
+            yield
+
+
 @dataclasses.dataclass
 class Result:
     tokens_per_second: float
     prefill_seconds: list[float]
     prefill_logits: Tensor
     decode_logits: Tensor
+    graph_error: float  # of the timed graph, against the same steps without it
 
 
 def decode_speed(decoder: Decoder, steps: int) -> float:
@@ -106,23 +145,23 @@ def decode_speed(decoder: Decoder, steps: int) -> float:
     return batch / median_seconds(lambda: [decoder.step() for _ in range(batch)], device, 3)
 
 
-def measure(model: Any, text: Tensor, prompt: int, steps: int, prefills: list[int]) -> Result:
-    decoder = Decoder(model, text[:, :prompt], steps)
-    # Each implementation is fed the same tokens, so that their logits can be compared.
-    decoder.restart()
-    logits = []
-    for token in text[0, prompt : prompt + 8]:
-        decoder.token.copy_(token)
-        decoder.step()
-        logits.append(decoder.logits.clone())
+def measure(
+    model: Any, text: Tensor, prompt: int, steps: int, prefills: list[int], routes: Routes
+) -> Result:
+    decoder, fed = Decoder(model, text[:, :prompt], steps), text[0, prompt : prompt + 8]
+    graph_error = relative_error(
+        decoder.logits_after(fed, decoder.step), decoder.logits_after(fed, decoder.eager_step)
+    )
     speed = decode_speed(decoder, steps)
 
     def prefill(tokens: int) -> Callable[[], Any]:
         return lambda: model(text[:, :tokens], logits_to_keep=1)
 
     times = [median_seconds(prefill(tokens), text.device, 5) for tokens in prefills]
-    prefill_logits = model(text[:, :prompt]).logits[0]
-    return Result(speed, times, prefill_logits, torch.stack(logits))
+    with routes.pinned(model):
+        prefill_logits = model(text[:, :prompt]).logits[0]
+        decode_logits = decoder.logits_after(fed, decoder.eager_step)
+    return Result(speed, times, prefill_logits, decode_logits, graph_error)
 
 
 def record_call(model: Any, experts: Any, text: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -196,7 +235,8 @@ def main() -> int:
     model = build(TINY if args.tiny else QWEN3_30B_A3B, device)
     text = torch.randint(model.config.vocab_size, (1, max(prefills)), device=device)
     model.set_experts_implementation("grouped_mm")
-    stock = measure(model, text, prompt, steps, prefills)
+    routes = Routes()
+    stock = measure(model, text, prompt, steps, prefills, routes)
     print(f"decode, grouped_mm: {stock.tokens_per_second:.1f} tokens/s", flush=True)
     # generate() itself switches to this one for decoding on a GPU. It cannot hold a long prompt.
     model.set_experts_implementation("batched_mm")
@@ -207,7 +247,7 @@ def main() -> int:
     inputs, expected = record_call(model, experts, text[:, : prefills[0]])
 
     moekit.transformers.pack(model, moekit.transformers.MoekitConfig(backend=args.moe_backend))
-    ours = measure(model, text, prompt, steps, prefills)
+    ours = measure(model, text, prompt, steps, prefills, routes)
     compare(ours, stock, prefills)
     report_overhead(experts.moekit, *(tensor[:1] for tensor in inputs))
     if device.type == "cuda":
@@ -217,12 +257,13 @@ def main() -> int:
     errors = {
         "prefill logits": (relative_error(ours.prefill_logits, stock.prefill_logits), LOGITS_LIMIT),
         "decode logits": (relative_error(ours.decode_logits, stock.decode_logits), LOGITS_LIMIT),
+        "the graph against eager steps": (ours.graph_error, LAYER_LIMIT),
         "last layer's experts": (relative_error(experts(*inputs), expected), LAYER_LIMIT),
         "the same for one token": (relative_error(one_token, expected[:1]), LAYER_LIMIT),
     }
     print(f"the last layer's {prefills[0]} tokens used {len(inputs[1].unique())} experts")
     for name, (error, limit) in errors.items():
-        print(f"against grouped_mm, {name}: relative error {error:.4f} (limit {limit})")
+        print(f"{name}: relative error {error:.4f} (limit {limit})")
     return 0 if all(error < limit for error, limit in errors.values()) else 1
 
 
