@@ -27,7 +27,7 @@ static const moe_encoding encodings[] = {
 
 static moe_device cpu = MOE_DEVICE_INIT;
 
-static moe_desc layer_of(int32_t hidden, int32_t width, int32_t experts, int32_t top_k) {
+static moe_desc cpu_layer(int32_t hidden, int32_t width, int32_t experts, int32_t top_k) {
     return (moe_desc){.size = sizeof(moe_desc),
                       .hidden_size = hidden,
                       .intermediate_size = width,
@@ -126,7 +126,7 @@ static void every_tile_is_right_and_gives_the_same_bits(void **state) {
     (void)state;
     for (int i = 0; i < 2 * MOE_COUNT(encodings); i++) {
         /* Longer than any chunk, and ragged. */
-        moe_desc desc = layer_of(267, 139, 1, 1);
+        moe_desc desc = cpu_layer(267, 139, 1, 1);
         desc.weights = encodings[i / 2];
         desc.dtype = i % 2 ? MOE_F32 : i % 24 == 2 ? MOE_F16 : MOE_BF16;
         desc.activation = i % 5 ? MOE_SWIGLU : MOE_RELU2;
@@ -146,7 +146,7 @@ static void every_tile_is_right_and_gives_the_same_bits(void **state) {
 /* Few distinct tokens make the routing skewed: some experts need several segments, and the rows
  * several waves. */
 static moe_desc whole_block(int variant) {
-    moe_desc desc = layer_of(75, 40, 11, 3);
+    moe_desc desc = cpu_layer(75, 40, 11, 3);
     desc.dtype = MOE_BF16 + variant;
     desc.router_dtype = MOE_F32 - variant;
     desc.weights = encodings[7 - variant];
@@ -221,7 +221,7 @@ static void callers_may_be_threads_of_a_team(void **state) {
 static void odd_rows_keep_to_themselves(void **state) {
     (void)state;
     enum { NAN_ROW = 0, INFINITE_ROW = 1, ZERO_ROW = 2, ODD_ROWS = 3, TOKENS = 12 };
-    moe_desc desc = layer_of(64, 32, 1, 1);
+    moe_desc desc = cpu_layer(64, 32, 1, 1);
     desc.weights = encodings[7];
     desc.dtype = MOE_BF16;
     uint8_t *hidden = draw_hidden(&desc, TOKENS, 1);
@@ -253,7 +253,7 @@ static void weights_keep_their_stored_width(void **state) {
     static const int32_t shapes[][2] = {{2048, 768}, {2880, 2880}, {2688, 1856}, {7168, 256}};
     for (int i = 0; i < MOE_COUNT(shapes) * MOE_COUNT(encodings); i++) {
         const int32_t *shape = shapes[i % MOE_COUNT(shapes)];
-        moe_desc desc = layer_of(shape[0], shape[1], 1, 1);
+        moe_desc desc = cpu_layer(shape[0], shape[1], 1, 1);
         desc.weights = encodings[i / MOE_COUNT(shapes)];
         ASSERT_OK(moe_desc_normalize(&desc));
         const moe_bank bank = moe_routed_bank(&desc);
@@ -272,7 +272,7 @@ static void weights_keep_their_stored_width(void **state) {
 static void auto_picks_it_and_precision_8_is_met_or_refused(void **state) {
     (void)state;
     for (int i = 0; i < MOE_COUNT(encodings); i++) {
-        moe_desc desc = layer_of(64, 64, 2, 1);
+        moe_desc desc = cpu_layer(64, 64, 2, 1);
         moe_layer *layer = NULL;
         desc.weights = encodings[i];
         desc.backend[0] = 0;

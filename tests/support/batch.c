@@ -46,6 +46,13 @@ static void *gather_ids(const pool *p, const batch *b) {
     return ids;
 }
 
+const int32_t *in_turn(int32_t count, int64_t tokens) {
+    int32_t *picks = scratch((size_t)tokens, sizeof *picks);
+    for (int64_t t = 0; t < tokens; t++)
+        picks[t] = (int32_t)(t % count);
+    return picks;
+}
+
 batch batch_create(const pool *p, trial t) {
     const size_t tokens = (size_t)t.tokens, slots = tokens * (size_t)p->desc.top_k;
     const moe_dtype floats = t.float_dtype ? t.float_dtype : MOE_F32;

@@ -21,6 +21,9 @@ typedef struct batch {
     size_t output_bytes;
 } batch;
 
+/* Picks for a trial: the first `count` tokens in order, over and over. They are scratch memory. */
+const int32_t *in_turn(int32_t count, int64_t tokens);
+
 batch batch_create(const pool *p, trial t);
 void batch_destroy(batch *b);
 

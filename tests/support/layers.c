@@ -49,6 +49,13 @@ moe_desc plain_layer(int32_t hidden, int32_t width, int32_t experts, int32_t top
                       .renormalize = true};
 }
 
+moe_desc layer_of(moe_format format, int32_t hidden, int32_t width, int32_t experts,
+                  int32_t top_k) {
+    moe_desc desc = plain_layer(hidden, width, experts, top_k);
+    desc.weights = encodings[format];
+    return desc;
+}
+
 void set_activation(moe_desc *desc, moe_activation activation) {
     desc->activation = activation;
     desc->activation_alpha = 1.702f;

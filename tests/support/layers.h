@@ -11,8 +11,12 @@ enum { MAIN_ENCODINGS = 12, ALL_ENCODINGS = 44, DUMMY_SEED = 7 };
  * needs code of its own in a kernel. */
 extern const moe_encoding encodings[ALL_ENCODINGS];
 
-/* BF16 SwiGLU experts with renormalised softmax routing. */
+static const moe_format common_formats[] = {MOE_FORMAT_BF16, MOE_FORMAT_FP8_BLOCK, MOE_FORMAT_INT4,
+                                            MOE_FORMAT_MXFP4};
+
+/* SwiGLU experts with renormalised softmax routing: in BF16, or in a format's first encoding. */
 moe_desc plain_layer(int32_t hidden, int32_t width, int32_t experts, int32_t top_k);
+moe_desc layer_of(moe_format format, int32_t hidden, int32_t width, int32_t experts, int32_t top_k);
 
 /* Sets parameters with which the activation's clamps and bends matter. */
 void set_activation(moe_desc *desc, moe_activation activation);
