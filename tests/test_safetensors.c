@@ -87,6 +87,8 @@ static void bad_headers_are_refused(void **state) {
         {"[]", "not a safetensors file"},
         {"", "not a safetensors file"},
         {"{'\\u001b[2J\\n': 1}", "tensor ?[2J? "},
+        {"{'\\u009b2J\\u00e9\\u6a21\\ud83d\\ude00': 1}", "tensor ??2J\u00e9\u6a21\U0001f600 "},
+        {"{'\x9b \xc0\x9b \xed\xa0\x80 \xf5\x80 \xe6\xa8': 1}", "tensor ? ?? ??? ?? ?? "},
     };
     for (int i = 0; i < MOE_COUNT(cases); i++) {
         files_put_safetensors(&files, NAME, cases[i][0], 16);

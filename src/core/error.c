@@ -16,16 +16,36 @@ const char *moe_version(void) {
     return MOE_VERSION;
 }
 
+/* The length of the printable UTF-8 character at `text`, or 0 if there is none. */
+static int printable_length(const unsigned char *text) {
+    static const uint32_t least[] = {0, 0, 0xa0, 0x800,
+                                     0x10000}; /* U+0080 to U+009F are controls */
+    if (*text < 0x80)
+        return *text >= ' ' && *text != 0x7f;
+    const int length = *text < 0xc0 || *text > 0xf4 ? 0 : 2 + (*text >= 0xe0) + (*text >= 0xf0);
+    uint32_t code = *text & 0x7fU >> length;
+    for (int i = 1; i < length; i++) {
+        if ((text[i] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (text[i] & 0x3fU);
+    }
+    const bool surrogate = code >= 0xd800 && code < 0xe000;
+    return code >= least[length] && code <= 0x10ffff && !surrogate ? length : 0;
+}
+
 void moe_set_error(const char *format, ...) {
     char sentence[SENTENCE_BYTES] = "";
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(sentence, sizeof sentence, format, arguments);
     va_end(arguments);
-    /* Sentences quote strangers' files, and end up on terminals. */
-    for (char *c = sentence; *c; c++)
-        if ((unsigned char)*c < ' ' || *c == 0x7f)
-            *c = '?';
+    /* Sentences quote strangers' files, cut anywhere, and end up on terminals and in JSON. */
+    for (unsigned char *c = (unsigned char *)sentence; *c;) {
+        const int length = printable_length(c);
+        if (!length)
+            *c++ = '?';
+        c += length;
+    }
     memcpy(last_error, sentence, sizeof last_error);
 }
 
