@@ -33,6 +33,14 @@ const char *moe_key_of(const char *name) {
     return key ? key : name;
 }
 
+/* Where the family's block is a module of its own, all that is in there counts, known or not.
+ * Elsewhere, such a module is a dense MLP beside the block. */
+static bool is_of_block(const moe_names *names, const char *name) {
+    const char *key = moe_key_of(name);
+    return moe_after(key, other_keys) || moe_after(key, router_keys) ||
+           (key != name && moe_key_of(names->experts) != names->experts);
+}
+
 /* Counts the block's tensors, and files them too once there is room. */
 static moe_status gather(const moe_shards *shards, moe_inventory *inventory) {
     inventory->count = 0;
@@ -44,7 +52,7 @@ static moe_status gather(const moe_shards *shards, moe_inventory *inventory) {
              i < shards->count && strncmp(shards->listings[i].name, prefix, length) == 0; i++) {
             const char *name = shards->listings[i].name, *key = moe_key_of(name + length);
             const moe_named_tensor *found = NULL;
-            if (!moe_after(key, other_keys) && !moe_after(key, router_keys))
+            if (!is_of_block(inventory->names, name + length))
                 continue;
             if (inventory->items) {
                 MOE_TRY(moe_shards_tensor(shards, i, &found));
