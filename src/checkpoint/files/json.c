@@ -1,7 +1,17 @@
 #include "checkpoint/files/json.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
+
+/* json-c 0.16 may crash where an allocation fails. So the most that it can need is asked for first,
+ * and given back untouched. */
+static moe_status check_memory(size_t objects, size_t values, size_t size) {
+    void *volatile room = malloc(1024 * objects + 256 * values + 4 * size + 65536);
+    const bool granted = room != NULL;
+    free(room);
+    return granted ? MOE_OK : MOE_NO_MEMORY();
+}
 
 /* Counts punctuation inside strings too, which errs on the safe side. */
 static moe_status check_limits(const char *name, const char *text, size_t size) {
@@ -16,7 +26,7 @@ static moe_status check_limits(const char *name, const char *text, size_t size) 
     if (objects > MOE_JSON_MAX_OBJECTS || values > MOE_JSON_MAX_VALUES)
         return MOE_FAIL(MOE_UNSUPPORTED, "%s is past the limit of %d JSON objects or %d values",
                         name, MOE_JSON_MAX_OBJECTS, MOE_JSON_MAX_VALUES);
-    return MOE_OK;
+    return check_memory(objects, values, size);
 }
 
 static moe_status judge(const char *name, json_tokener *tokener, const char *text, size_t size,
@@ -53,7 +63,7 @@ moe_status moe_json_parse(const char *name, const char *text, size_t size, json_
     json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
     errno = 0;
     json_object *value = json_tokener_parse_ex(tokener, text, (int)size);
-    /* Out of memory, json-c 0.16 reports success and returns whatever it had parsed. */
+    /* Should another thread have taken that memory, json-c reports success with what it had. */
     const moe_status status =
         errno == ENOMEM ? MOE_NO_MEMORY() : judge(name, tokener, text, size, value);
     json_tokener_free(tokener);
