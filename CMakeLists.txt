@@ -25,12 +25,12 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 
 # Each part adds its sources to `objects`, and what they link with to `dependencies`.
 add_library(dependencies INTERFACE)
-target_link_libraries(dependencies INTERFACE OpenMP::OpenMP_C m)
+target_link_libraries(dependencies INTERFACE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 add_library(objects OBJECT)
 target_include_directories(objects PUBLIC include src)
 target_link_libraries(objects PUBLIC dependencies)
 file(GLOB sources CONFIGURE_DEPENDS
-  src/core/*.c src/formats/*.c src/layer/*.c src/backends/reference/*.c)
+  src/core/*.c src/formats/*.c src/layer/*.c src/parallel/*.c src/backends/reference/*.c)
 target_sources(objects PRIVATE ${sources})
 include(src/backends/cuda/build.cmake)
 include(src/backends/cpu/build.cmake OPTIONAL)

@@ -31,6 +31,8 @@ set(wrapped malloc calloc realloc strdup free mmap munmap json_tokener_parse_ex)
 list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
 target_link_options(test_resources PRIVATE ${wrapped})
 
+include(tests/parallel/build.cmake)
+
 add_executable(support_matrix tests/support_matrix.c)
 target_link_libraries(support_matrix PRIVATE support)
 set_target_properties(support_matrix PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)

@@ -62,11 +62,12 @@ void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_ar
     };
 }
 
-static size_t packed_size(moe_model model) {
+size_t moe_selection_bytes(const moe_selection *selection) {
+    moe_model model = selection->model;
     moe_arena arena = {0};
     void *router[MOE_ROUTER_ARRAYS];
     moe_place_weights(&model, router, &arena);
-    return arena.used;
+    return arena.used + selection->extra_bytes;
 }
 
 moe_status moe_packed_size(const moe_desc *desc, const moe_device *device, size_t *bytes) {
@@ -74,7 +75,7 @@ moe_status moe_packed_size(const moe_desc *desc, const moe_device *device, size_
     if (!bytes)
         return MOE_FAIL(MOE_INVALID, "bytes is NULL");
     MOE_TRY(moe_select(desc, device, &selection));
-    *bytes = packed_size(selection.model);
+    *bytes = moe_selection_bytes(&selection);
     return MOE_OK;
 }
 
@@ -88,7 +89,7 @@ static moe_status set_up(void *argument) {
     const creation *request = argument;
     moe_layer *layer = request->layer;
     moe_model *model = &layer->chosen.model;
-    const size_t needed = packed_size(*model);
+    const size_t needed = moe_selection_bytes(&layer->chosen);
     moe_arena arena = {.base = request->memory};
     if (!request->memory) {
         MOE_TRY(layer->chosen.backend->sparse ? moe_host_allocate_sparse(needed, &layer->owned)
@@ -104,6 +105,7 @@ static moe_status set_up(void *argument) {
         return MOE_FAIL(MOE_INVALID, "memory is on the host, and the layer is on a GPU");
     }
     moe_place_weights(model, layer->router, &arena);
+    layer->extra = moe_arena_take(&arena, layer->chosen.extra_bytes);
     layer->experts_missing = model->routed.experts + model->shared.experts;
     layer->router_set = true;
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
@@ -111,22 +113,17 @@ static moe_status set_up(void *argument) {
     return layer->chosen.backend->load ? layer->chosen.backend->load(model) : MOE_OK;
 }
 
-moe_status moe_layer_create(const moe_desc *desc, const moe_device *device, void *memory,
-                            size_t bytes, moe_layer **layer) {
-    moe_selection selection;
+moe_status moe_layer_from(const moe_selection *selection, void *memory, size_t bytes,
+                          moe_layer **layer) {
     const moe_memory_ops *ops = NULL;
-    if (!layer)
-        return MOE_FAIL(MOE_INVALID, "layer is NULL");
-    *layer = NULL;
-    MOE_TRY(moe_select(desc, device, &selection));
-    MOE_TRY(moe_device_memory(&selection.model.device, &ops));
+    MOE_TRY(moe_device_memory(&selection->model.device, &ops));
     moe_layer *made = calloc(1, sizeof *made);
     if (!made)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a layer");
-    made->chosen = selection;
+    made->chosen = *selection;
     made->ops = ops;
     const moe_status status =
-        moe_on_device(ops, selection.model.device.index, set_up, &(creation){made, memory, bytes});
+        moe_on_device(ops, selection->model.device.index, set_up, &(creation){made, memory, bytes});
     if (status == MOE_OK)
         *layer = made;
     else
@@ -134,20 +131,40 @@ moe_status moe_layer_create(const moe_desc *desc, const moe_device *device, void
     return status;
 }
 
+moe_status moe_layer_create(const moe_desc *desc, const moe_device *device, void *memory,
+                            size_t bytes, moe_layer **layer) {
+    moe_selection selection;
+    if (!layer)
+        return MOE_FAIL(MOE_INVALID, "layer is NULL");
+    *layer = NULL;
+    MOE_TRY(moe_select(desc, device, &selection));
+    return moe_layer_from(&selection, memory, bytes, layer);
+}
+
 void moe_layer_destroy(moe_layer *layer) {
     if (layer && layer->owned)
         layer->ops->release(layer->owned, layer->owned_bytes);
     if (layer && layer->staging)
         layer->ops->release(layer->staging, layer->staging_bytes);
+    if (layer)
+        free(layer->wrapper);
     free(layer);
+}
+
+int32_t moe_layer_position(const moe_layer *layer, int32_t expert) {
+    const moe_model *model = &layer->chosen.model;
+    if (expert < 0 || expert >= model->desc.num_experts)
+        return -1;
+    const int16_t *positions = layer->wrapper ? layer->wrapper->positions : NULL;
+    const int32_t position = positions ? positions[expert] : expert - model->routed.first_expert;
+    return position >= 0 && position < model->routed.experts ? position : -1;
 }
 
 const moe_bank *moe_layer_bank(const moe_layer *layer, int32_t expert) {
     const moe_model *model = &layer->chosen.model;
     if (expert == MOE_SHARED_EXPERT)
         return model->shared.experts ? &model->shared : NULL;
-    const int64_t local = (int64_t)expert - model->routed.first_expert;
-    return local >= 0 && local < model->routed.experts ? &model->routed : NULL;
+    return moe_layer_position(layer, expert) >= 0 ? &model->routed : NULL;
 }
 
 bool moe_layer_holds(const moe_layer *layer, int32_t expert) {

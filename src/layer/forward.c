@@ -1,4 +1,5 @@
 /* Checks a call, picks its kernel and cuts it into passes that fit the workspace. */
+#include "layer/forward.h"
 #include "core/error.h"
 #include "layer/latent.h"
 
@@ -10,14 +11,18 @@ enum {
 
 static const int64_t max_tokens = (int64_t)1 << 40;
 
-size_t moe_workspace_size(const moe_layer *layer, int64_t tokens) {
-    if (!layer || tokens < 1)
-        return 0;
+size_t moe_passes_workspace(const moe_layer *layer, int64_t tokens) {
     const moe_selection *chosen = &layer->chosen;
     tokens = moe_min(tokens, MAX_PASS_TOKENS);
     return ALIGNMENT + (chosen->model.desc.latent_size
                             ? moe_latent_workspace(layer, tokens)
                             : chosen->backend->workspace(&chosen->model, tokens));
+}
+
+size_t moe_workspace_size(const moe_layer *layer, int64_t tokens) {
+    if (!layer || tokens < 1)
+        return 0;
+    return (layer->wrapper ? layer->wrapper->workspace : moe_passes_workspace)(layer, tokens);
 }
 
 static moe_status check_entry(const moe_desc *desc, moe_entry entry) {
@@ -53,7 +58,7 @@ const char *moe_layer_kernel(const moe_layer *layer, moe_entry entry, int64_t to
     return layer && pick_kernel(&layer->chosen, &call, &kernel) == MOE_OK ? kernel->name : NULL;
 }
 
-static moe_status read_call(const moe_layer *layer, const moe_call *given, moe_call *call) {
+moe_status moe_call_read(const moe_layer *layer, const moe_call *given, moe_call *call) {
     if (!layer)
         return MOE_FAIL(MOE_INVALID, "layer is NULL");
     MOE_TRY(moe_struct_read("moe_call", given, call, sizeof *call));
@@ -105,7 +110,13 @@ static moe_status check_arrays(const moe_model *model, const moe_call *c, bool e
     return MOE_OK;
 }
 
-static moe_status check_ready(const moe_layer *layer, const moe_call *call, bool experts_run) {
+moe_status moe_call_check_tokens(const moe_layer *layer, const moe_call *call) {
+    const moe_kernel *kernel = NULL;
+    MOE_TRY(pick_kernel(&layer->chosen, call, &kernel));
+    return call->tokens ? check_arrays(&layer->chosen.model, call, true) : MOE_OK;
+}
+
+moe_status moe_call_check_layer(const moe_layer *layer, const moe_call *call, bool experts_run) {
     const moe_model *model = &layer->chosen.model;
     for (int32_t e = -1; experts_run && layer->experts_missing && e < MOE_MAX_EXPERTS; e++)
         if (moe_layer_bank(layer, e) && !layer->expert_set[e + 1])
@@ -135,15 +146,15 @@ static moe_status check_ready(const moe_layer *layer, const moe_call *call, bool
 static moe_status pass_tokens(const moe_layer *layer, size_t bytes, int64_t limit,
                               int64_t *tokens) {
     *tokens = limit;
-    if (moe_workspace_size(layer, limit) <= bytes)
+    if (moe_passes_workspace(layer, limit) <= bytes)
         return MOE_OK;
-    if (moe_workspace_size(layer, 1) > bytes)
+    if (moe_passes_workspace(layer, 1) > bytes)
         return MOE_FAIL(MOE_INVALID, "workspace_size is %zu, and even one token needs %zu bytes",
-                        bytes, moe_workspace_size(layer, 1));
+                        bytes, moe_passes_workspace(layer, 1));
     int64_t fits = 1, too_many = limit;
     while (too_many - fits > 1) {
         const int64_t middle = fits + (too_many - fits) / 2;
-        *(moe_workspace_size(layer, middle) <= bytes ? &fits : &too_many) = middle;
+        *(moe_passes_workspace(layer, middle) <= bytes ? &fits : &too_many) = middle;
     }
     *tokens = fits;
     return MOE_OK;
@@ -153,7 +164,7 @@ static void *advanced(const void *array, int64_t rows, size_t bytes_per_row) {
     return array ? (uint8_t *)array + (size_t)rows * bytes_per_row : NULL;
 }
 
-static moe_call slice(const moe_model *model, moe_call c, int64_t first, int64_t tokens) {
+moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64_t tokens) {
     const size_t k = (size_t)model->desc.top_k, experts = (size_t)model->desc.num_experts;
     const size_t skipped = -(uintptr_t)c.workspace % ALIGNMENT;
     c.tokens = tokens;
@@ -182,30 +193,35 @@ static moe_status run(const moe_layer *layer, const moe_call *call, const moe_ke
     if (call->tokens == 0)
         return MOE_OK;
     MOE_TRY(check_arrays(model, call, kernel != NULL));
-    MOE_TRY(check_ready(layer, call, kernel != NULL));
+    MOE_TRY(moe_call_check_layer(layer, call, kernel != NULL));
     int64_t step = kernel && kernel->monolithic ? kernel->monolithic->max_tokens : MAX_PASS_TOKENS;
     MOE_TRY(pass_tokens(layer, call->workspace_size, moe_min(call->tokens, step), &step));
     /* Even passes, so that the last is not a sliver that reads all the weights again. */
     step = moe_ceil_div(call->tokens, moe_ceil_div(call->tokens, step));
     for (int64_t first = 0; first < call->tokens; first += step) {
-        const moe_pass pass = {slice(model, *call, first, moe_min(step, call->tokens - first)),
-                               call->context->counters};
+        const moe_pass pass = {
+            moe_call_slice(model, *call, first, moe_min(step, call->tokens - first)),
+            call->context->counters};
         MOE_TRY(run_pass(layer, kernel, &pass));
     }
     return MOE_OK;
 }
 
+moe_status moe_passes_forward(const moe_layer *layer, const moe_call *call) {
+    const moe_kernel *kernel = NULL;
+    MOE_TRY(pick_kernel(&layer->chosen, call, &kernel));
+    return run(layer, call, kernel);
+}
+
 moe_status moe_forward(const moe_layer *layer, const moe_call *call) {
     moe_call checked;
-    const moe_kernel *kernel = NULL;
-    MOE_TRY(read_call(layer, call, &checked));
-    MOE_TRY(pick_kernel(&layer->chosen, &checked, &kernel));
-    return run(layer, &checked, kernel);
+    MOE_TRY(moe_call_read(layer, call, &checked));
+    return (layer->wrapper ? layer->wrapper->forward : moe_passes_forward)(layer, &checked);
 }
 
 moe_status moe_route(const moe_layer *layer, const moe_call *call) {
     moe_call checked;
-    MOE_TRY(read_call(layer, call, &checked));
+    MOE_TRY(moe_call_read(layer, call, &checked));
     MOE_TRY(check_entry(&layer->chosen.model.desc, checked.entry));
     if (checked.entry == MOE_FROM_IDS)
         return MOE_FAIL(MOE_INVALID, "moe_route starts from hidden states or logits, not from ids");

@@ -8,10 +8,6 @@
 #include "layer/latent.h"
 #include "core/error.h"
 
-typedef struct parts {
-    moe_model outer, inner;
-} parts;
-
 typedef struct buffers {
     int32_t *ids;
     float *weights;
@@ -20,12 +16,12 @@ typedef struct buffers {
     size_t workspace_size, bytes;
 } buffers;
 
-static parts split(const moe_model *whole) {
-    parts p = {*whole, *whole};
+moe_halves moe_model_split(const moe_model *whole) {
+    moe_halves p = {*whole, *whole};
     p.outer.desc.latent_size = p.inner.desc.latent_size = 0;
     p.outer.routed.experts = 0;
     p.outer.routed.hidden = whole->desc.hidden_size;
-    p.inner.desc.hidden_size = whole->desc.latent_size;
+    p.inner.desc.hidden_size = whole->routed.hidden;
     p.inner.desc.shared_intermediate_size = 0;
     p.inner.desc.external_router = true;
     p.inner.desc.router_bias = p.inner.desc.shared_gate = false;
@@ -34,7 +30,8 @@ static parts split(const moe_model *whole) {
     return p;
 }
 
-static buffers place(const moe_backend *backend, const parts *p, int64_t tokens, void *memory) {
+static buffers place(const moe_backend *backend, const moe_halves *p, int64_t tokens,
+                     void *memory) {
     const moe_desc *inner = &p->inner.desc;
     const size_t slots = (size_t)tokens * (size_t)inner->top_k;
     const size_t states = (size_t)(tokens * inner->hidden_size) * moe_dtype_size(inner->dtype);
@@ -52,12 +49,12 @@ static buffers place(const moe_backend *backend, const parts *p, int64_t tokens,
 }
 
 size_t moe_latent_workspace(const moe_layer *layer, int64_t tokens) {
-    const parts p = split(&layer->chosen.model);
+    const moe_halves p = moe_model_split(&layer->chosen.model);
     return place(layer->chosen.backend, &p, tokens, NULL).bytes;
 }
 
 moe_status moe_latent_route(const moe_layer *layer, const moe_pass *pass) {
-    const parts p = split(&layer->chosen.model);
+    const moe_halves p = moe_model_split(&layer->chosen.model);
     return layer->chosen.backend->route(&p.outer, pass);
 }
 
@@ -76,8 +73,8 @@ static void turn_inward(moe_call *call, const buffers *b) {
     call->weights_out = NULL;
 }
 
-static moe_status project(const moe_layer *layer, const moe_call *call, int array,
-                          const void *input, void *output) {
+moe_status moe_latent_project(const moe_layer *layer, const moe_call *call, int array,
+                              const void *input, void *output) {
     const moe_model *model = &layer->chosen.model;
     const moe_desc *desc = &model->desc;
     const bool inward = array == MOE_ROUTER_TO_LATENT;
@@ -93,7 +90,7 @@ static moe_status project(const moe_layer *layer, const moe_call *call, int arra
     return layer->chosen.backend->project(model, &projection, call->stream);
 }
 
-static moe_status normalize(const moe_layer *layer, const moe_call *call, void *sums) {
+moe_status moe_latent_normalize(const moe_layer *layer, const moe_call *call, void *sums) {
     const moe_model *model = &layer->chosen.model;
     const moe_rms_norm norm = {.tokens = call->tokens,
                                .width = model->desc.latent_size,
@@ -107,7 +104,7 @@ static moe_status normalize(const moe_layer *layer, const moe_call *call, void *
 moe_status moe_latent_forward(const moe_layer *layer, const moe_pass *pass) {
     const moe_kernel *kernel = layer->chosen.modular;
     const moe_call *call = &pass->call;
-    const parts p = split(&layer->chosen.model);
+    const moe_halves p = moe_model_split(&layer->chosen.model);
     if (!p.inner.routed.experts)
         return kernel->forward(&p.outer, pass);
 
@@ -124,9 +121,9 @@ moe_status moe_latent_forward(const moe_layer *layer, const moe_pass *pass) {
         MOE_TRY(kernel->forward(&p.outer, &step));
     else if (routes)
         MOE_TRY(kernel->backend->route(&p.outer, &step));
-    MOE_TRY(project(layer, call, MOE_ROUTER_TO_LATENT, call->hidden, b.states));
+    MOE_TRY(moe_latent_project(layer, call, MOE_ROUTER_TO_LATENT, call->hidden, b.states));
     turn_inward(&step.call, &b);
     MOE_TRY(kernel->forward(&p.inner, &step));
-    MOE_TRY(normalize(layer, call, b.sums));
-    return project(layer, call, MOE_ROUTER_FROM_LATENT, b.sums, call->output);
+    MOE_TRY(moe_latent_normalize(layer, call, b.sums));
+    return moe_latent_project(layer, call, MOE_ROUTER_FROM_LATENT, b.sums, call->output);
 }

@@ -11,6 +11,7 @@ typedef struct moe_selection {
     const moe_kernel *monolithic; /* or NULL */
     int32_t fused_tokens;         /* up to which it is preferred */
     const moe_backend *backend;
+    size_t extra_bytes; /* after the weights, for a wrapper */
 } moe_selection;
 
 /* The router's arrays, in the order of moe_router's fields. */
@@ -26,8 +27,19 @@ enum {
     MOE_ROUTER_ARRAYS
 };
 
+/* Stages around a layer's own passes. It begins a malloc'ed block, which the layer frees. */
+typedef struct moe_wrapper {
+    /* These stand in for moe_passes_workspace and moe_forward; the call has been read. */
+    size_t (*workspace)(const moe_layer *layer, int64_t tokens);
+    moe_status (*forward)(const moe_layer *layer, const moe_call *call);
+    /* By id: where the routed bank has each expert, or -1. NULL if it has a run of ids. */
+    const int16_t *positions;
+} moe_wrapper;
+
 struct moe_layer {
     moe_selection chosen;
+    moe_wrapper *wrapper; /* or NULL */
+    void *extra;          /* chosen.extra_bytes on the device */
     const moe_memory_ops *ops;
     void *owned; /* the weights' memory, unless it is the caller's */
     size_t owned_bytes;
@@ -48,6 +60,15 @@ struct moe_context {
 
 /* A pure function of its arguments. */
 moe_status moe_select(const moe_desc *desc, const moe_device *device, moe_selection *selection);
+
+/* Its two halves, between which the banks' shapes may be changed. */
+moe_status moe_model_read(const moe_desc *desc, const moe_device *device, moe_model *model);
+moe_status moe_select_for(const moe_model *model, moe_selection *selection);
+
+/* moe_packed_size and moe_layer_create, after selection. */
+size_t moe_selection_bytes(const moe_selection *selection);
+moe_status moe_layer_from(const moe_selection *selection, void *memory, size_t bytes,
+                          moe_layer **layer);
 
 /* The size of one of the router's arrays; 0 if the layer does not have it. */
 size_t moe_router_bytes(const moe_desc *desc, int array);
@@ -70,6 +91,9 @@ moe_status moe_on_device(const moe_memory_ops *ops, int32_t index, moe_status (*
 
 /* The bank that holds `expert` on this rank, or NULL. */
 const moe_bank *moe_layer_bank(const moe_layer *layer, int32_t expert);
+
+/* Its position in the routed bank, or -1. */
+int32_t moe_layer_position(const moe_layer *layer, int32_t expert);
 
 /* Stages the views' arrays on the device, packs them and marks the expert as set. Does not wait. */
 moe_status moe_layer_pack(moe_layer *layer, int32_t expert, struct moe_expert_views *views,

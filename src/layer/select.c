@@ -164,32 +164,42 @@ static moe_status refuse(const moe_model *model, const moe_verdict verdicts[KERN
     return MOE_FAIL(MOE_UNSUPPORTED, "there is no kernel for %s", model->device.name);
 }
 
-static moe_status select_with_verdicts(const moe_desc *desc, const moe_device *device,
-                                       moe_selection *selection, moe_verdict verdicts[KERNELS]) {
-    moe_model base = {0};
-    MOE_TRY(moe_desc_read(desc, &base.desc));
-    MOE_TRY(moe_device_read(device, &base.device));
-    MOE_TRY(check_request(base.desc.backend));
-    base.routed = moe_routed_bank(&base.desc);
-    base.shared = moe_shared_bank(&base.desc);
+moe_status moe_model_read(const moe_desc *desc, const moe_device *device, moe_model *model) {
+    *model = (moe_model){0};
+    MOE_TRY(moe_desc_read(desc, &model->desc));
+    MOE_TRY(moe_device_read(device, &model->device));
+    MOE_TRY(check_request(model->desc.backend));
+    model->routed = moe_routed_bank(&model->desc);
+    model->shared = moe_shared_bank(&model->desc);
+    return MOE_OK;
+}
+
+static moe_status select_with_verdicts(const moe_model *base, moe_selection *selection,
+                                       moe_verdict verdicts[KERNELS]) {
     *selection = (moe_selection){0};
     for (int i = 0; i < KERNELS; i++) {
-        moe_model model = base;
+        moe_model model = *base;
         judge(kernels[i], &model, &verdicts[i]);
         if (verdicts[i].usable)
             consider(kernels[i], &model, selection, &verdicts[i]);
     }
     if (!selection->backend)
-        return refuse(&base, verdicts);
+        return refuse(base, verdicts);
     for (int i = 0; i < KERNELS; i++)
         if (verdicts[i].selected)
             describe_choice(selection, &verdicts[i]);
     return MOE_OK;
 }
 
-moe_status moe_select(const moe_desc *desc, const moe_device *device, moe_selection *selection) {
+moe_status moe_select_for(const moe_model *model, moe_selection *selection) {
     moe_verdict verdicts[KERNELS];
-    return select_with_verdicts(desc, device, selection, verdicts);
+    return select_with_verdicts(model, selection, verdicts);
+}
+
+moe_status moe_select(const moe_desc *desc, const moe_device *device, moe_selection *selection) {
+    moe_model model;
+    MOE_TRY(moe_model_read(desc, device, &model));
+    return moe_select_for(&model, selection);
 }
 
 int32_t moe_kernel_count(void) {
@@ -198,10 +208,12 @@ int32_t moe_kernel_count(void) {
 
 moe_status moe_explain(const moe_desc *desc, const moe_device *device, int32_t kernel,
                        moe_verdict *verdict) {
+    moe_model model;
     moe_selection selection;
     moe_verdict verdicts[KERNELS];
     if (kernel < 0 || kernel >= KERNELS)
         return MOE_FAIL(MOE_INVALID, "kernel is %d, outside 0 to %d", kernel, KERNELS - 1);
-    MOE_TRY(select_with_verdicts(desc, device, &selection, verdicts));
+    MOE_TRY(moe_model_read(desc, device, &model));
+    MOE_TRY(select_with_verdicts(&model, &selection, verdicts));
     return moe_struct_write("moe_verdict", verdict, &verdicts[kernel], sizeof *verdict);
 }

@@ -70,7 +70,8 @@ static moe_status stage_on_gpu(moe_layer *layer, const moe_bank *bank, moe_exper
 
 moe_status moe_layer_pack(moe_layer *layer, int32_t expert, moe_expert_views *views, void *stream) {
     const moe_bank *bank = moe_layer_bank(layer, expert);
-    const size_t local = expert == MOE_SHARED_EXPERT ? 0 : (size_t)(expert - bank->first_expert);
+    const size_t local =
+        expert == MOE_SHARED_EXPERT ? 0 : (size_t)moe_layer_position(layer, expert);
     if (layer->chosen.backend->on_gpu)
         MOE_TRY(stage_on_gpu(layer, bank, views, stream));
     MOE_TRY(layer->chosen.backend->pack(bank, views, bank->packed + local * bank->expert_bytes,

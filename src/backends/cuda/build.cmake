@@ -60,11 +60,11 @@ if(MOEKIT_WERROR)
   set_property(TARGET objects PROPERTY CUDA_COMPILER_LAUNCHER ${here}/strict-nvcc)
 endif()
 
-set(stages pack router route dispatch combine norm)
+set(stages pack router route dispatch combine norm exchange)
 list(TRANSFORM stages REPLACE ".+" "${here}/\\0.cu")
 set_source_files_properties(${stages} PROPERTIES COMPILE_OPTIONS "${gencode}")
 target_sources(objects PRIVATE ${here}/runtime.c ${here}/plan.c ${here}/launch.c ${here}/forward.c
-  ${stages})
+  ${here}/exchange_launch.c ${stages})
 
 file(READ ${here}/engine.h engine_header)
 string(REGEX MATCHALL "X\\(engine, [A-Z0-9_]+, [A-Z0-9]+\\)" instances "${engine_header}")

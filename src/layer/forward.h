@@ -1,0 +1,23 @@
+/* The steps of moe_forward, for a wrapper to put its own stages between. */
+#ifndef MOE_LAYER_FORWARD_H
+#define MOE_LAYER_FORWARD_H
+
+#include "layer/layer.h"
+
+/* Copies the caller's call, and fills in its defaults. The functions below take such a copy. */
+moe_status moe_call_read(const moe_layer *layer, const moe_call *given, moe_call *call);
+
+/* The entry and the arrays. */
+moe_status moe_call_check_tokens(const moe_layer *layer, const moe_call *call);
+
+/* The weights, the context and the current device. */
+moe_status moe_call_check_layer(const moe_layer *layer, const moe_call *call, bool experts_run);
+
+/* Some of a call's tokens, with the workspace aligned to 256 bytes. */
+moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64_t tokens);
+
+/* moe_workspace_size and moe_forward of the layer without its wrapper. */
+size_t moe_passes_workspace(const moe_layer *layer, int64_t tokens);
+moe_status moe_passes_forward(const moe_layer *layer, const moe_call *call);
+
+#endif

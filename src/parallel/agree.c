@@ -1,0 +1,117 @@
+/* Ranks that differ would later hang or sum nonsense, so they compare their layers first. */
+#include "backends/cuda/runtime.h"
+#include "parallel/parallel.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* All of a description but the rank and the back end. */
+// clang-format off
+#define FIELDS(X)                                                                                  \
+    X(hidden_size) X(intermediate_size) X(num_experts) X(top_k) X(dtype) X(scoring) X(num_groups)  \
+    X(topk_groups) X(group_scoring) X(renormalize) X(renormalize_epsilon) X(renormalize_floor)     \
+    X(routed_scaling) X(sparsemixer_noise) X(router_dtype) X(selection_bias) X(external_router)    \
+    X(router_bias) X(expert_scales) X(weight_on_input) X(expert_bias) X(activation)                \
+    X(activation_alpha) X(activation_limit) X(shared_intermediate_size) X(shared_gate)             \
+    X(weights.format) X(weights.input_scaling) X(weights.group_size) X(weights.scale_dtype)        \
+    X(weights.zero_points) X(weights.act_order) X(weights.quantize) X(shared_weights.format)       \
+    X(shared_weights.input_scaling) X(shared_weights.group_size) X(shared_weights.scale_dtype)     \
+    X(shared_weights.zero_points) X(shared_weights.act_order) X(shared_weights.quantize)           \
+    X(latent_size) X(latent_dtype) X(latent_norm_epsilon) X(tp_size) X(ep_size)                    \
+    X(activation_precision) X(batch_invariant)
+// clang-format on
+#define NAME(field) #field,
+#define VALUE(field) (double)desc->field,
+
+_Static_assert(sizeof(moe_desc) == offsetof(moe_desc, latent_norm_epsilon) + sizeof(float),
+               "a new field belongs in FIELDS");
+
+static const char *const names[] = {FIELDS(NAME) "combine", "having an all_reduce",
+                                    "the placement's checksum"};
+
+typedef struct statement {
+    double values[MOE_COUNT(names)];
+    moe_status status;
+    char error[252];
+} statement;
+
+/* Whatever padding the rows have. */
+static uint32_t checksum(const int32_t *placement, int32_t ranks, int32_t slots) {
+    uint32_t sum = 0;
+    for (int32_t i = 0; i < ranks * slots; i++)
+        if (placement[i] >= 0)
+            sum = (sum ^ (uint32_t)(1 + i / slots * MOE_MAX_EXPERTS + placement[i])) * 16777619U;
+    return sum;
+}
+
+static statement state(moe_status status, const moe_layer *layer, const int32_t *placement) {
+    if (status != MOE_OK) {
+        statement failure = {.status = status};
+        (void)snprintf(failure.error, sizeof failure.error, "%s", moe_last_error());
+        return failure;
+    }
+    const moe_desc *desc = &layer->chosen.model.desc;
+    const moe_rank *rank = moe_rank_of(layer);
+    return (statement){.values = {FIELDS(VALUE) rank->combine, rank->collectives.all_reduce != NULL,
+                                  checksum(placement, desc->ep_size, rank->slots)}};
+}
+
+typedef struct meeting {
+    const moe_collectives *collectives;
+    const moe_memory_ops *ops;
+    void *stream;
+    statement own, *all;
+} meeting;
+
+static moe_status gather_through(meeting *m, statement *room) {
+    const int32_t ranks = m->collectives->ranks;
+    MOE_TRY(m->ops->copy(room + ranks, &m->own, sizeof m->own, m->stream));
+    MOE_TRY(moe_exchange(m->collectives, &(moe_transfer){room + ranks, room, sizeof *room, true}, 1,
+                         m->stream));
+    MOE_TRY(m->ops->copy(m->all, room, (size_t)ranks * sizeof *room, m->stream));
+    return m->ops->wait(m->stream);
+}
+
+static moe_status gather(void *argument) {
+    meeting *m = argument;
+    const size_t bytes = ((size_t)m->collectives->ranks + 1) * sizeof(statement);
+    void *room = NULL;
+    MOE_TRY(m->ops->allocate(bytes, &room));
+    const moe_status status = gather_through(m, room);
+    m->ops->release(room, bytes);
+    return status;
+}
+
+static moe_status compare(const statement *all, int32_t ranks) {
+    for (int32_t r = 0; r < ranks; r++)
+        if (all[r].status != MOE_OK)
+            return MOE_FAIL(all[r].status, "rank %d failed: %.251s", r, all[r].error);
+    for (int i = 0; i < MOE_COUNT(names); i++)
+        for (int32_t r = 1; r < ranks; r++)
+            if (all[r].values[i] != all[0].values[i])
+                return MOE_FAIL(MOE_INVALID,
+                                "the ranks disagree about the layer: %s is %.10g on rank 0 and "
+                                "%.10g on rank %d",
+                                names[i], all[0].values[i], all[r].values[i], r);
+    return MOE_OK;
+}
+
+moe_status moe_ranks_agree(const moe_collectives *collectives, moe_status status,
+                           const moe_layer *layer, const int32_t *placement, void *stream) {
+    if (!collectives->exchange)
+        return status;
+    meeting m = {collectives, &moe_host_memory, stream, state(status, layer, placement), NULL};
+    if (collectives->on_gpu && moe_cuda_memory(&m.ops) != MOE_OK)
+        return MOE_FAIL(status ? status : MOE_UNSUPPORTED, "%s", m.own.error);
+    m.all = calloc((size_t)collectives->ranks, sizeof *m.all);
+    if (!m.all)
+        return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for %d ranks", collectives->ranks);
+    moe_status met =
+        moe_on_device(m.ops, layer ? layer->chosen.model.device.index : -1, gather, &m);
+    if (status != MOE_OK)
+        met = MOE_FAIL(status, "%s", m.own.error);
+    else if (met == MOE_OK)
+        met = compare(m.all, collectives->ranks);
+    free(m.all);
+    return met;
+}
