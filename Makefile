@@ -6,6 +6,7 @@
 #   make test-gpu    only those
 #   make test-python the Python package's quick tests; test-python-all adds the slow ones
 #   make test-checkpoints  the checkpoint reader against transformers and compressed-tensors
+#   make test-sanitized    the C tests on the CPU, under ASan and UBSan
 #   make docs        the tables of docs/support.md
 #   make lint        formatting, clang-tidy, ruff and mypy
 #   make install     under PREFIX, by default /usr/local
@@ -32,7 +33,7 @@ ctest = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 narrowed = $(BUILD)/narrowed
 narrow = $(if $(CUDA_ARCHS),,$(if $(wildcard $(BUILD)/CMakeCache.txt),$(wildcard $(narrowed)),yes))
 
-.PHONY: all run test test-gpu test-python test-python-all test-checkpoints docs lint install clean packages configure tests-built
+.PHONY: all run test test-gpu test-python test-python-all test-checkpoints test-sanitized docs lint install clean packages configure tests-built
 .NOTPARALLEL:
 
 all: configure
@@ -60,6 +61,10 @@ test-python-all: all
 
 test-checkpoints: all
 	@scripts/test-python $(BUILD) $(wildcard tests/test_*.py)
+
+test-sanitized:
+	@scripts/install-packages lint
+	@scripts/test-sanitized
 
 docs: configure
 	@$(build) --target support_matrix
