@@ -140,9 +140,23 @@ static void put_repeated(const char *piece, size_t count) {
     free(header);
 }
 
+/* NOLINTNEXTLINE(bugprone-reserved-identifier) */
+size_t __sanitizer_get_heap_size(void) __attribute__((weak));
+
+/* A sanitizer's allocator cannot run under the cap, and goes without. */
+static moe_status open_in_64_mib(void) {
+    struct rlimit usual;
+    assert_int_equal(getrlimit(RLIMIT_DATA, &usual), 0);
+    const rlim_t cap = __sanitizer_get_heap_size ? usual.rlim_cur : 64L << 20;
+    assert_int_equal(setrlimit(RLIMIT_DATA, &(struct rlimit){cap, usual.rlim_max}), 0);
+    const moe_status status = try_open(path.text);
+    assert_int_equal(setrlimit(RLIMIT_DATA, &usual), 0);
+    return status;
+}
+
 static void refuse_repeated(const char *piece, size_t count, const char *words) {
     put_repeated(piece, count);
-    ASSERT_REFUSED(try_open(path.text), MOE_UNSUPPORTED, words);
+    ASSERT_REFUSED(open_in_64_mib(), MOE_UNSUPPORTED, words);
 }
 
 static void limits_are_stated(void **state) {
@@ -150,27 +164,18 @@ static void limits_are_stated(void **state) {
     files_put_safetensors(&files, NAME, ONE("'U8'", "[1,1,1,1,1,1,1,1,1]", "[0, 1]"), 1);
     ASSERT_REFUSED(try_open(path.text), MOE_UNSUPPORTED, "the limit is 8");
     files_put(&files, NAME, "\xff\xff\xff\xff\xff\xff\xff\xff{}", 10);
-    ASSERT_REFUSED(try_open(path.text), MOE_BAD_FILE, "the limit is 100000000");
+    ASSERT_REFUSED(open_in_64_mib(), MOE_BAD_FILE, "the limit is 100000000");
     refuse_repeated("[", MOE_JSON_MAX_DEPTH, "64 levels");
     refuse_repeated("{},", MOE_JSON_MAX_OBJECTS, "500000 JSON objects");
     refuse_repeated("0,", MOE_JSON_MAX_VALUES, "4000000 values");
 }
 
-/* NOLINTNEXTLINE(bugprone-reserved-identifier) */
-size_t __sanitizer_get_heap_size(void) __attribute__((weak));
-
 static void lack_of_memory_is_not_blamed_on_the_file(void **state) {
     (void)state;
     if (__sanitizer_get_heap_size)
-        skip(); /* a sanitizer's allocator cannot run under the limit */
-    struct rlimit usual;
-    moe_tensorfile *file = NULL;
+        skip();
     put_repeated("{},", MOE_JSON_MAX_OBJECTS - 1);
-    assert_int_equal(getrlimit(RLIMIT_DATA, &usual), 0);
-    assert_int_equal(setrlimit(RLIMIT_DATA, &(struct rlimit){64L << 20, usual.rlim_max}), 0);
-    const moe_status status = moe_tensorfile_open(path.text, &file);
-    assert_int_equal(setrlimit(RLIMIT_DATA, &usual), 0);
-    ASSERT_REFUSED(status, MOE_OUT_OF_MEMORY, "out of host memory");
+    ASSERT_REFUSED(open_in_64_mib(), MOE_OUT_OF_MEMORY, "out of host memory");
 }
 
 int main(void) {
