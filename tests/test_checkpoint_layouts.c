@@ -211,6 +211,22 @@ static void stored_zeros_and_order_beat_the_config(void **state) {
     block_destroy(&b);
 }
 
+static void symmetric_weights_with_one_wrong_zero_point_are_not_guessed_at(void **state) {
+    (void)state;
+    exported_block b = block_of("gptq");
+    json_object_object_add(moe_json_member(b.files.config, "quantization_config"),
+                           "checkpoint_format", json_object_new_string("gptq_v2"));
+    assert_load_refused(&b, MOE_BAD_FILE, "is checkpoint_format right?");
+
+    b = block_of("gptq");
+    files_add(&b.files, "I32", SHAPE(2, 12), EXPERT_1 "up_proj.qzeros");
+    assert_load_refused(&b, MOE_BAD_FILE, EXPERT_1 "up_proj.qzeros is 0x00 throughout");
+
+    b = block_of("ct int4 channel");
+    files_add(&b.files, "I32", SHAPE(12, 1), EXPERT_1 "up_proj.weight_zero_point");
+    assert_load_refused(&b, MOE_BAD_FILE, "need 0x88");
+}
+
 static bool is_optional(const exporter *e, const char *name) {
     return moe_ends_with(name, "weight_shape|input_scale|input_global_scale") ||
            (moe_ends_with(name, "g_idx") && !e->encoding.act_order);
@@ -365,6 +381,7 @@ int main(void) {
         cmocka_unit_test(mistral_names_its_files_and_scales_differently),
         cmocka_unit_test(one_scale_serves_a_whole_integer_matrix),
         cmocka_unit_test(stored_zeros_and_order_beat_the_config),
+        cmocka_unit_test(symmetric_weights_with_one_wrong_zero_point_are_not_guessed_at),
         cmocka_unit_test(each_missing_or_misshapen_tensor_is_named),
         cmocka_unit_test(bad_group_indices_are_named),
         cmocka_unit_test(bad_scales_are_named),

@@ -33,15 +33,26 @@ static moe_status check_range(const moe_module *m, const moe_item *item, const i
     return MOE_OK;
 }
 
-/* Whatever the config says, zero points are needed unless all of them are 2^(bits - 1). */
+/* Whatever the config says, zero points are needed unless all of them are 2^(bits - 1). But one
+ * other value throughout is a placeholder, or has the other GPTQ format's offset: readers that skip
+ * the tensor and readers that apply it then give different weights. */
 static moe_status read_zeros(moe_module *m, const moe_item *zeros, int64_t rows, int64_t cols) {
     MOE_TRY(moe_module_array(m, zeros, m->signed_zeros ? "I8" : "I32", rows, cols,
                              &m->matrix.zero_points));
     const int middle = (1 << (code_bits(m) - 1)) - (m->matrix.layout == MOE_LAYOUT_GPTQ);
     const int byte = m->signed_zeros ? 0 : code_bits(m) == 4 ? middle * 0x11 : middle;
     const int64_t bytes = m->examine ? rows * cols * (m->signed_zeros ? 1 : 4) : 0;
-    for (int64_t i = 0; i < bytes && !m->encoding.zero_points; i++)
-        m->encoding.zero_points = ((const uint8_t *)m->matrix.zero_points)[i] != byte;
+    const uint8_t *stored = m->matrix.zero_points;
+    if (bytes && !m->encoding.zero_points) {
+        m->encoding.zero_points = memcmp(stored, stored + 1, (size_t)bytes - 1) != 0;
+        if (!m->encoding.zero_points && *stored != byte)
+            return MOE_FAIL(
+                MOE_BAD_FILE,
+                "the tensor %s is 0x%02x throughout, but the config's symmetric weights "
+                "need 0x%02x%s",
+                zeros->name, *stored, byte,
+                m->matrix.layout == MOE_LAYOUT_ROWS ? "" : ": is checkpoint_format right?");
+    }
     return m->signed_zeros ? check_range(m, zeros, m->matrix.zero_points, bytes) : MOE_OK;
 }
 
