@@ -1,4 +1,4 @@
-"""moekit.h, for ctypes. tests/python/test_abi.py holds these declarations against the header."""
+"""The headers, for ctypes. tests/python/test_abi.py holds these declarations against them."""
 
 import ctypes
 import os
@@ -98,9 +98,47 @@ class Router(_Sized):
     )
 
 
+class Transfer(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "send receive"), ("bytes", c_size_t), ("same", c_bool))
+
+
+EXCHANGE = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(Transfer), i32, c_void_p)
+ALL_REDUCE = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, i64, i32, c_void_p)
+
+
+class Collectives(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_each(i32, "rank ranks"),
+        ("on_gpu", c_bool),
+        ("state", c_void_p),
+        ("exchange", EXCHANGE),
+        ("all_reduce", ALL_REDUCE),
+    )
+
+
+class Parallel(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("collectives", POINTER(Collectives)),
+        ("placement", POINTER(i32)),
+        ("token_counts", c_void_p),
+        *_each(i32, "slots combine"),
+    )
+
+
+class RankPart(_Sized):
+    _fields_ = (
+        *_each(c_size_t, "size packed_size bytes_per_token"),
+        *_each(i32, "first_expert experts first_feature features"),
+        *_each(i32, "first_shared_feature shared_features"),
+    )
+
+
 # moe_call. Packing its bytes at once takes a tenth of the time that setting ctypes fields does.
 CALL = struct.Struct("Nq7P4iPNPP")
 
+_RANK = (POINTER(Desc), POINTER(Device), POINTER(Parallel))
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "moe_last_error": (c_char_p,),
     "moe_version": (c_char_p,),
@@ -128,6 +166,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "moe_workspace_size": (c_size_t, c_void_p, i64),
     "moe_forward": (i32, c_void_p, c_char_p),
     "moe_route": (i32, c_void_p, c_char_p),
+    "moe_parallel_part": (i32, *_RANK, POINTER(RankPart)),
+    "moe_parallel_create": (i32, *_RANK, c_void_p, c_size_t, c_void_p),
+    "moe_forward_all_to_all": (i32, c_void_p, c_char_p, i64),
+    "moe_layer_set_placement": (i32, c_void_p, POINTER(i32), c_void_p),
 }
 
 
@@ -181,3 +223,4 @@ def _names(field: str) -> Names:
 
 SCORINGS, ACTIVATIONS, FORMATS = _names("scoring"), _names("activation"), _names("format")
 GROUP_SCORINGS = Names("group_scoring", ["max", "top2_sum"])
+COMBINES = Names("combine", ["all_reduce", "all_to_all"])

@@ -24,6 +24,7 @@ from ._describe import (
 )
 from ._layer import Layer, refuse_to_save
 from ._matrix import Expert, expect_shape, expert_of, unquantized
+from ._rank import make_layer
 
 
 class MoE(torch.nn.Module):
@@ -64,7 +65,7 @@ class MoE(torch.nn.Module):
         with opened(model) as checkpoint:
             desc, index = describe(checkpoint, layer, dtype)
             place = torch.get_default_device() if device is None else device
-            made = Layer(requested(desc, options), place)
+            made = make_layer(desc, place, options)
             if dummy:
                 made.load_dummy(seed=index)
             else:
@@ -127,7 +128,7 @@ class MoE(torch.nn.Module):
             expect_shape("selection_bias", selection_bias, experts)
             selection_bias = selection_bias.float()
 
-        made = Layer(requested(desc, options), down.device if device is None else device)
+        made = make_layer(desc, down.device if device is None else device, options)
         made.set_router(weight=router, selection_bias=selection_bias)
 
         def expert(e: int) -> Expert:
@@ -187,7 +188,7 @@ class MoE(torch.nn.Module):
         refuse_to_save()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # The weights never change, so copies of a model can share them.
+        # Weights are not trained, so copies of a model can share them.
         return type(self)(self._layer)
 
 

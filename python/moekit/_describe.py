@@ -11,6 +11,7 @@ import torch
 
 from . import _abi
 from ._abi import check, lib
+from ._parallel import Parallel
 
 Model = str | os.PathLike[str]
 
@@ -30,6 +31,8 @@ class Options(TypedDict, total=False):
     """(rank, size): hold a part of each expert. The ranks' outputs sum to the block's."""
     expert_parallel: tuple[int, int]
     """(rank, size): hold some of the experts. The ranks' outputs sum to the block's."""
+    parallel: Parallel | None
+    """Experimental: a process group that shares the block, a placement, and token counts."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,20 @@ def assign(desc: _abi.Desc, **fields: Any) -> None:
             raise ValueError(f"{name} is {value}, which is out of range")
 
 
+def _shard(options: Mapping[str, Any]) -> tuple[tuple[int, int], tuple[int, int]]:
+    given = options.get("tensor_parallel", (0, 1)), options.get("expert_parallel", (0, 1))
+    parallel = options.get("parallel")
+    if parallel is not None and not isinstance(parallel, Parallel):
+        raise TypeError(f"parallel is a {type(parallel).__name__}, not an experimental.Parallel")
+    if parallel is None or (parallel.group is None and parallel.tensor_parallel_size == 1):
+        return given
+    if parallel.group is None:
+        raise ValueError("Parallel.tensor_parallel_size needs a group")
+    if any(size > 1 for _, size in given):
+        raise ValueError("the experts are already sharded, so a process group cannot shard them")
+    return parallel._shard()
+
+
 def requested(described: _abi.Desc, options: Mapping[str, Any]) -> _abi.Desc:
     """A copy of the description with the options applied, in normal form."""
     if unknown := options.keys() - Options.__annotations__.keys():
@@ -68,8 +85,7 @@ def requested(described: _abi.Desc, options: Mapping[str, Any]) -> _abi.Desc:
     backend = options.get("backend", "auto").encode()
     if len(backend) >= _abi.Desc.backend.size:
         raise ValueError(f"unknown back end {options['backend']!r}")
-    tp_rank, tp_size = options.get("tensor_parallel", (0, 1))
-    ep_rank, ep_size = options.get("expert_parallel", (0, 1))
+    (tp_rank, tp_size), (ep_rank, ep_size) = _shard(options)
     assign(
         desc,
         backend=backend,

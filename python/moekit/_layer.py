@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -58,21 +58,28 @@ class Layer:
         self.top_k: int = desc.top_k
         self.calls = 0
         self.workspace_sizes: dict[int, int] = {}
-        handle, size = ctypes.c_void_p(), ctypes.c_size_t()
+        handle = ctypes.c_void_p()
         with self.setting_up():
             self.facts = device_facts(self.device)
-            check(lib.moe_packed_size(desc, self.facts, size))
-            self.packed = self._allocate(max(size.value, 1))
-            memory = self.packed.data_ptr()
-            check(lib.moe_layer_create(desc, self.facts, memory, size, ctypes.byref(handle)))
+            self.packed = self._create(handle)
             # Not at exit, when a daemon thread may still be in a call.
             weakref.finalize(self, lib.moe_layer_destroy, handle).atexit = False  # type: ignore
             self.contexts = contexts_of(self.facts)
         self.handle = handle.value
         self.most_workspace = max(_MOST_WORKSPACE, lib.moe_workspace_size(handle, 1))
-        _by_address[memory] = self
+        _by_address[self.packed.data_ptr()] = self
+
+    def _create(self, handle: ctypes.c_void_p) -> Tensor:
+        """Sets the handle, and returns the weights' memory."""
+        size = ctypes.c_size_t()
+        check(lib.moe_packed_size(self.desc, self.facts, size))
+        packed = self._allocate(size.value)
+        memory = packed.data_ptr()
+        check(lib.moe_layer_create(self.desc, self.facts, memory, size, ctypes.byref(handle)))
+        return packed
 
     def _allocate(self, size: int) -> Tensor:
+        size = max(size, 1)
         # The layer may be made in inference mode and used outside it.
         with torch.inference_mode(False):
             if self.gpu >= 0:
@@ -117,12 +124,13 @@ class Layer:
     def holds(self, expert: int) -> bool:
         return bool(lib.moe_layer_holds(self.handle, expert))
 
-    def set_experts(self, expert: Callable[[int], Expert]) -> None:
-        """Asks for the routed experts that this rank holds, one at a time."""
+    def set_experts(self, expert: Callable[[int], Expert], among: Sequence[int] = ()) -> None:
+        """Asks for the routed experts that this rank holds, by default all, one at a time."""
         features, encoding = self.desc.intermediate_size, self.desc.weights
-        shapes = (features, self.width), (features, self.width), (self.width, features)
+        width = self.desc.latent_size or self.width
+        shapes = (features, width), (features, width), (width, features)
         with self.setting_up() as stream:
-            for e in filter(self.holds, range(self.desc.num_experts)):
+            for e in filter(self.holds, among or range(self.desc.num_experts)):
                 alive: list[Tensor] = []
                 records = [
                     matrix and _fitted(matrix, shape, encoding).record(self.device, alive)
@@ -206,18 +214,23 @@ class Layer:
     def _refuse_device(self, name: str, tensor: Tensor) -> NoReturn:
         raise ValueError(f"{name} is on {tensor.device}, and the block is on {self.device}")
 
-    def _run(self, function: Callable[..., int], tokens: int, fields: tuple[int, ...]) -> None:
-        """`fields` are those of moe_call from `hidden` to `weights_dtype`."""
-        gpu = self.gpu
+    def _run(
+        self, function: Callable[..., int], tokens: int, fields: tuple[int, ...], room: int = 0
+    ) -> None:
+        """`fields` are those of moe_call from `hidden` to `weights_dtype`.
+
+        The workspace is for `room` tokens, if that is given.
+        """
+        gpu, room = self.gpu, room or tokens
         if gpu < 0:
             stream, user = 0, threading.get_ident()
         elif _current_device() == gpu:
             stream = user = _current_stream(gpu)
         else:
             with torch.cuda.device(gpu):
-                return self._run(function, tokens, fields)
+                return self._run(function, tokens, fields, room)
         context = self.contexts.in_use.get(user) or self.contexts.adopt(user)
-        size = self.workspace_sizes.get(tokens) or self._workspace_size(tokens)
+        size = self.workspace_sizes.get(room) or self._workspace_size(room)
         with context.lock:
             # Layers share the workspace either way: a borrowed one goes back to torch's allocator
             # in time for the next. Only the default stream keeps one, as it cannot be captured;

@@ -19,8 +19,9 @@ CALL_FIELDS = """size tokens hidden output logits ids weights ids_out weights_ou
 
 
 def facts():
-    for kind in (_abi.Encoding, _abi.Desc, _abi.Device, _abi.Verdict, _abi.Matrix, _abi.Router):
-        name = f"moe_{kind.__name__.lower()}"
+    frozen = (_abi.Encoding, _abi.Desc, _abi.Device, _abi.Verdict, _abi.Matrix, _abi.Router)
+    for kind in (*frozen, _abi.Transfer, _abi.Collectives, _abi.Parallel, _abi.RankPart):
+        name = "moe" + re.sub("[A-Z]", r"_\g<0>", kind.__name__).lower()
         yield f"sizeof({name}) == {ctypes.sizeof(kind)}"
         for field, _ in kind._fields_:
             yield f"offsetof({name}, {field}) == {getattr(kind, field).offset}"
@@ -37,13 +38,16 @@ def facts():
         yield f"MOE_INPUT_{name} == {getattr(_abi, name)}"
     for code, name in enumerate(_abi.GROUP_SCORINGS.names):
         yield f"MOE_GROUP_{name.upper()} == {code}"
+    for code, name in enumerate(_abi.COMBINES.names):
+        yield f"MOE_{name.upper()} == {code}"
     dtypes = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64)
     for name, dtype in zip(("BF16", "F16", "F32", "I32", "I64"), dtypes, strict=True):
         yield f"MOE_{name} == {_abi.DTYPES[dtype]}"
 
 
 def test_declarations_match_the_header():
-    source = "#include <moekit.h>\n" + "".join(f'_Static_assert({f}, "{f}");\n' for f in facts())
+    source = "#include <moekit_experimental.h>\n"
+    source += "".join(f'_Static_assert({f}, "{f}");\n' for f in facts())
     command = [os.environ.get("CC", "cc"), "-fsyntax-only", f"-I{INCLUDE}", "-xc", "-"]
     subprocess.run(command, input=source, text=True, check=True)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from transformers.integrations.moe import _default_apply_gate
 
-from .. import _abi
+from .. import _abi, _rank
 from .._block import MoE, fused_experts
-from .._describe import float_code, plain_encoding, requested
+from .._describe import float_code, plain_encoding
 from .._layer import Layer
 from .._matrix import Expert, expert_of, unquantized
 from .._report import kernel_and_format, say
@@ -131,7 +131,7 @@ def make_layer(
 ) -> Layer:
     # transformers numbers each rank's experts from 0, so every rank is the library's first.
     first_rank = {"expert_parallel": (0, shard_of(host).expert_ranks)}
-    layer = Layer(requested(desc, {**options, **first_rank}), device)
+    layer = _rank.make_layer(desc, device, {**options, **first_rank})
     layer.ids_kernel()
     return layer
 

@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._describe import Options, configured_encoding, requested
 from .._layer import Layer
+from .._parallel import Parallel
 from .._report import announce
 from .._stored import Scheme
 from . import _hosts
@@ -34,12 +35,18 @@ class MoekitConfig(QuantizationConfigMixin):
         backend: str = "auto",
         activation_precision: int | None = None,
         batch_invariant: bool = False,
+        parallel: Parallel | None = None,
     ) -> None:
         self.quant_method: Any = _hosts.NAME
         self.quantization = quantization
         self.backend = backend
         self.activation_precision = activation_precision
         self.batch_invariant = batch_invariant
+        self.parallel = parallel
+
+    def to_dict(self) -> dict[str, Any]:
+        # A process group has no JSON form.
+        return {key: value for key, value in super().to_dict().items() if key != "parallel"}
 
 
 class DummyConfig(MoekitConfig):

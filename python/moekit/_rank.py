@@ -1,0 +1,94 @@
+"""A layer that is made with the `parallel` option."""
+
+import ctypes
+import operator
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _abi
+from ._abi import check, lib
+from ._describe import requested
+from ._layer import Layer
+from ._parallel import GroupCollectives, Parallel, Placement
+
+
+def make_layer(desc: _abi.Desc, device: torch.device | str, options: Mapping[str, Any]) -> Layer:
+    desc, parallel = requested(desc, options), options.get("parallel")
+    return Layer(desc, device) if parallel is None else Rank(desc, device, parallel)
+
+
+class Rank(Layer):
+    def __init__(self, desc: _abi.Desc, device: torch.device | str, parallel: Parallel) -> None:
+        self.parallel = parallel
+        self.combine = _abi.COMBINES.code(parallel.combine)
+        self.slots = max(map(len, parallel.placement or ()), default=0)
+        self.collectives: GroupCollectives | None = None
+        self.token_counts: Tensor | None = None
+        super().__init__(desc, device)
+        # The library bounds it, and ranks must not choose chunks of their own.
+        self.most_workspace = sys.maxsize
+
+    def _table(self, placement: Placement) -> Any:
+        if len(placement) != self.desc.ep_size:
+            raise ValueError(
+                f"the placement has {len(placement)} rows, for {self.desc.ep_size} "
+                "expert-parallel ranks"
+            )
+        table = []
+        for row in placement:
+            if len(row) > self.slots:
+                raise ValueError(
+                    f"a row has {len(row)} experts, and there is room for {self.slots}"
+                )
+            table += [*map(operator.index, row), *[-1] * (self.slots - len(row))]
+        if strays := [e for e in table if abs(e) >= 2**31]:
+            raise ValueError(f"the placement has expert {strays[0]}, which is out of range")
+        return (ctypes.c_int32 * len(table))(*table)
+
+    def _create(self, handle: ctypes.c_void_p) -> Tensor:
+        parallel, part = self.parallel, _abi.RankPart()
+        record = _abi.Parallel(slots=self.slots, combine=self.combine)
+        if parallel.placement is not None:
+            record.placement = self._table(parallel.placement)
+        if parallel.group is not None:
+            self.collectives = GroupCollectives(parallel.group, self.device)
+            record.collectives = ctypes.pointer(self.collectives.record)
+        if parallel.count_tokens:
+            with torch.inference_mode(False):
+                experts = self.desc.num_experts
+                self.token_counts = torch.zeros(experts, dtype=torch.int64, device=self.device)
+            record.token_counts = self.token_counts.data_ptr()
+        # If this fails, so does creation, which tells the other ranks too.
+        lib.moe_parallel_part(self.desc, self.facts, record, part)
+        packed = self._allocate(part.packed_size)
+        if self.gpu >= 0:
+            # Creation writes on the default stream, to memory that this one may have used.
+            torch.cuda.current_stream().synchronize()
+        memory = packed.data_ptr(), part.packed_size
+        check(lib.moe_parallel_create(self.desc, self.facts, record, *memory, ctypes.byref(handle)))
+        return packed
+
+    def set_placement(self, placement: Placement) -> None:
+        if not self.slots:
+            raise ValueError("the block was not made with a placement")
+        with self.setting_up() as stream:
+            check(lib.moe_layer_set_placement(self.handle, self._table(placement), stream))
+
+    def _run(
+        self, function: Callable[..., int], tokens: int, fields: tuple[int, ...], room: int = 0
+    ) -> None:
+        if function is not lib.moe_forward or not self.combine or self.collectives is None:
+            return super()._run(function, tokens, fields, room)
+        capacity = self.parallel.capacity
+        if capacity is None:
+            capacity = self.collectives.largest(tokens)
+
+        def forward(handle: int, call: bytes) -> int:
+            status: int = lib.moe_forward_all_to_all(handle, call, capacity)
+            return status
+
+        return super()._run(forward, tokens, fields, max(capacity, 1))

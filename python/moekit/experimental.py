@@ -1,0 +1,66 @@
+"""Blocks on several ranks, and load balancing. Anything here may change in any release.
+
+parallel = Parallel(dist.group.WORLD, combine="all_to_all", count_tokens=True)
+block = moekit.MoE.from_checkpoint(model, layer=3, device="cuda", parallel=parallel)
+output = block(own_tokens)
+"""
+
+from torch import Tensor
+
+from . import _abi
+from ._abi import check, lib
+from ._block import MoE
+from ._describe import Model, describe, opened
+from ._matrix import expert_of, unquantized
+from ._parallel import Parallel, Placement
+from ._rank import Rank
+
+__all__ = ["Parallel", "held_experts", "reload", "set_expert", "set_placement", "token_counts"]
+
+
+def token_counts(block: MoE) -> Tensor:
+    """int64 [E] on the block's device: how many of this rank's tokens have chosen each expert.
+
+    Calls and graph replays add to this very tensor, without waiting. Zero it as you like.
+    """
+    counts = block._layer.token_counts if isinstance(block._layer, Rank) else None
+    if counts is None:
+        raise ValueError("the block was not made with Parallel(count_tokens=True)")
+    return counts
+
+
+def held_experts(block: MoE) -> list[int]:
+    """The routed experts that this rank holds, whole or in part."""
+    return list(filter(block._layer.holds, range(block._layer.desc.num_experts)))
+
+
+def set_placement(block: MoE, placement: Placement) -> None:
+    """Moves experts in place, so captured graphs stay valid. All ranks call it together.
+
+    Each row keeps its length. Experts that are new to their position in this rank's row then need
+    `set_expert` or `reload`, before the block runs again.
+    """
+    if not isinstance(block._layer, Rank):
+        raise ValueError("the block was not made with a placement")
+    block._layer.set_placement(placement)
+
+
+def set_expert(block: MoE, expert: int, gate_up: Tensor, down: Tensor) -> None:
+    """Replaces a routed expert in place, so captured graphs stay valid.
+
+    The tensors are whole and unquantized, as one expert's part of those of `MoE.from_tensors`. A
+    rank that does not hold the expert skips it.
+    """
+    desc = block._layer.desc
+    if not 0 <= expert < desc.num_experts:
+        raise ValueError(f"expert is {expert}, and the block has {desc.num_experts}")
+    gated = desc.activation != _abi.ACTIVATIONS.code("relu2")
+    matrices = expert_of(unquantized("gate_up", gate_up), unquantized("down", down), gated)
+    block._layer.set_experts(lambda _: matrices, among=[expert])
+
+
+def reload(block: MoE, model: Model, layer: int | None = None) -> None:
+    """Sets all that this rank holds from a checkpoint's decoder layer, in place."""
+    with opened(model) as checkpoint, block._layer.setting_up() as stream:
+        index = describe(checkpoint, layer, None)[1]
+        check(lib.moe_layer_load(block._layer.handle, checkpoint, index, stream))
