@@ -194,6 +194,15 @@ static void a_layer_beyond_the_machine_is_refused(void **state) {
                    "this machine has");
 }
 
+/* A GPU's offsets reach 64 GiB, and its experts' outputs take two bytes a value. */
+static void wide_layers_take_fewer_tokens_in_a_pass(void **state) {
+    const int64_t too_many = ((int64_t)64 << 30) / (2LL * 7168 * 22);
+    (void)state;
+    create(plain_layer(7168, 8, 32, 22));
+    assert_true(moe_workspace_size(f.layer, 40000) < moe_workspace_size(f.layer, 50000));
+    assert_true(moe_workspace_size(f.layer, too_many / 2) == moe_workspace_size(f.layer, too_many));
+}
+
 static void null_handles(void **state) {
     const moe_device cpu = the_cpu();
     moe_desc desc = plain_layer(H, 8, E, 0);
@@ -239,6 +248,7 @@ int main(void) {
         TEST(some_blocks_need_more_than_hidden_states),
         TEST(every_entry_needs_the_latent_projections),
         TEST(a_layer_beyond_the_machine_is_refused),
+        TEST(wide_layers_take_fewer_tokens_in_a_pass),
         TEST(null_handles),
         TEST(each_thread_has_its_own_error),
     };

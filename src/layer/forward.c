@@ -3,17 +3,20 @@
 #include "core/error.h"
 #include "layer/latent.h"
 
-enum {
-    ALIGNMENT = 256,
-    /* Keeps a pass's (token, expert) pairs, and so its row indices, well within 32 bits. */
-    MAX_PASS_TOKENS = 1 << 18,
-};
+enum { ALIGNMENT = 256 };
 
 static const int64_t max_tokens = (int64_t)1 << 40;
 
+/* Keeps a pass's (token, expert) pairs well within 32 bits, and so too the offsets of their rows,
+ * which the GPU counts in units of 16 bytes. */
+static int64_t most_pass_tokens(const moe_desc *desc) {
+    const int64_t per_token = desc->top_k * moe_max(desc->hidden_size, desc->latent_size);
+    return moe_min(1 << 18, ((int64_t)1 << 33) / per_token);
+}
+
 size_t moe_passes_workspace(const moe_layer *layer, int64_t tokens) {
     const moe_selection *chosen = &layer->chosen;
-    tokens = moe_min(tokens, MAX_PASS_TOKENS);
+    tokens = moe_min(tokens, most_pass_tokens(&chosen->model.desc));
     return ALIGNMENT + (chosen->model.desc.latent_size
                             ? moe_latent_workspace(layer, tokens)
                             : chosen->backend->workspace(&chosen->model, tokens));
@@ -194,7 +197,8 @@ static moe_status run(const moe_layer *layer, const moe_call *call, const moe_ke
         return MOE_OK;
     MOE_TRY(check_arrays(model, call, kernel != NULL));
     MOE_TRY(moe_call_check_layer(layer, call, kernel != NULL));
-    int64_t step = kernel && kernel->monolithic ? kernel->monolithic->max_tokens : MAX_PASS_TOKENS;
+    int64_t step = kernel && kernel->monolithic ? kernel->monolithic->max_tokens
+                                                : most_pass_tokens(&model->desc);
     MOE_TRY(pass_tokens(layer, call->workspace_size, moe_min(call->tokens, step), &step));
     /* Even passes, so that the last is not a sliver that reads all the weights again. */
     step = moe_ceil_div(call->tokens, moe_ceil_div(call->tokens, step));
