@@ -1,4 +1,5 @@
 /* Experts that are missing, on another rank, moved or replaced, and routing that is replayed. */
+#include "moekit_experimental.h"
 #include "support/handmade.h"
 #include "support/replay.h"
 #include "support/rig.h"
@@ -81,8 +82,35 @@ static void a_graph_sees_replaced_weights(void) {
     }
 }
 
+static void check_fed_back(pool *p, const moe_layer *layer, const batch *b) {
+    moe_call back = b->call;
+    back.entry = MOE_FROM_IDS;
+    back.ids = b->call.ids_out;
+    back.weights = b->call.weights_out;
+    back.ids_out = NULL;
+    back.weights_out = NULL;
+    step("T%d fed back", (int)back.tokens);
+    if (forward_on_device(layer, &back))
+        check_batch(p, layer, b);
+}
+
+/* The rank keeps its half of the experts, and they change places under a captured graph. */
+static void check_rebalanced(pool *p, const walk *w, const batch *b) {
+    static const int32_t before[] = {0, 1, 2, 3, 7, 4, 6, 5}, after[] = {3, 2, 1, 0, 5, 6, 4, 7};
+    const moe_parallel parallel = {.size = sizeof parallel, .placement = before, .slots = 4};
+    moe_layer *layer = NULL;
+    graph g = {0};
+    if (succeeded(moe_parallel_create(&w->desc, suite_device(), &parallel, NULL, 0, &layer)) &&
+        load_dummy(layer) && replay_batch(p, layer, b, &g) &&
+        succeeded(moe_layer_set_placement(layer, after, main_rig()->stream)) && load_dummy(layer) &&
+        replay_batch(p, layer, b, &g))
+        check_fed_back(p, layer, b);
+    graph_destroy(&g);
+    moe_layer_destroy(layer);
+}
+
 static void exported_routing_can_be_fed_back(void) {
-    moe_desc desc = plain_layer(128, 64, 16, 4);
+    moe_desc desc = layer_of(MOE_FORMAT_NVFP4, 128, 64, 8, 4);
     desc.routed_scaling = 2.5f;
     desc.ep_size = 2;
     desc.ep_rank = 1;
@@ -90,18 +118,11 @@ static void exported_routing_can_be_fed_back(void) {
     for (walk w = walk_over("", &desc); walk_next_loaded(&w);)
         for (int64_t tokens = 4; !w.monolithic && tokens < 100; tokens *= 9) {
             batch b = batch_create(&p, (trial){.tokens = tokens, .export_routing = true});
-            moe_call back = b.call;
-            back.entry = MOE_FROM_IDS;
-            back.ids = b.call.ids_out;
-            back.weights = b.call.weights_out;
-            back.ids_out = NULL;
-            back.weights_out = NULL;
             graph g = {0};
-            const bool exported = replay_batch(&p, w.layer, &b, &g);
-            step("T%d fed back", (int)tokens);
-            if (exported && forward_on_device(w.layer, &back))
-                check_batch(&p, w.layer, &b);
+            if (replay_batch(&p, w.layer, &b, &g))
+                check_fed_back(&p, w.layer, &b);
             graph_destroy(&g);
+            check_rebalanced(&p, &w, &b);
             batch_destroy(&b);
         }
     pool_destroy(&p);

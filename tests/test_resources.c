@@ -1,6 +1,8 @@
 /* What the library asks of the machine: that any allocation may fail, and that time and memory grow
  * no faster than the input. The linker sends this program's allocations through the functions
  * below, with those of json-c if it is a static archive. */
+#include "checkpoint/checkpoint.h"
+#include "formats/view.h"
 #include "support/exported_block.h"
 #include "support/layers.h"
 #include "support/unit.h"
@@ -11,6 +13,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 typedef struct ledger {
     int64_t requests, refuse_from, refuse_to; /* requests are counted from 1 */
@@ -100,20 +103,25 @@ static moe_device the_cpu(void) {
 }
 
 typedef struct session {
+    const char *quantization; /* or NULL */
+    const int32_t *placement; /* of all experts on one rank, or NULL */
     moe_checkpoint *checkpoint;
     moe_layer *layer;
     moe_context *context;
 } session;
 
-static moe_status begin(const char *model, const char *quantization, session *s) {
+static moe_status begin(const char *model, session *s) {
     const moe_device cpu = the_cpu();
     moe_desc desc = MOE_DESC_INIT;
     MOE_TRY(moe_checkpoint_open(model, &s->checkpoint));
     MOE_TRY(moe_checkpoint_describe(s->checkpoint, &(int32_t){0}, &desc));
     desc.dtype = MOE_F32;
-    if (quantization)
-        MOE_TRY(moe_desc_quantize(&desc, quantization));
-    MOE_TRY(moe_layer_create(&desc, &cpu, NULL, 0, &s->layer));
+    if (s->quantization)
+        MOE_TRY(moe_desc_quantize(&desc, s->quantization));
+    const moe_parallel placed = {
+        .size = sizeof placed, .placement = s->placement, .slots = desc.num_experts};
+    MOE_TRY(s->placement ? moe_parallel_create(&desc, &cpu, &placed, NULL, 0, &s->layer)
+                         : moe_layer_create(&desc, &cpu, NULL, 0, &s->layer));
     MOE_TRY(moe_context_create(&cpu, &s->context));
     MOE_TRY(moe_layer_load_dummy(s->layer, 1, NULL));
     return moe_layer_load(s->layer, s->checkpoint, 0, NULL);
@@ -126,20 +134,20 @@ static void end(const session *s) {
 }
 
 /* Refuses each request in turn: that one alone, or all from there on. */
-static void fail_each_allocation(const char *exporter_name, const char *quantization, int shards) {
+static void fail_each_allocation(const char *exporter_name, int shards, session asked) {
     const exporter *e = exporter_named(exporter_name);
     exported_block b = block_export((block_plan){e, NULL, 32, .width = 32});
     files_write(&b.files, shards);
     bool reached = true;
     for (int64_t turn = 2; reached; turn++) {
         const int64_t first = turn / 2;
-        session s = {0};
+        session s = asked;
         books = (ledger){.refuse_from = first, .refuse_to = turn % 2 ? INT64_MAX : first};
-        const moe_status status = begin(b.files.folder.text, quantization, &s);
+        const moe_status status = begin(b.files.folder.text, &s);
         reached = books.requests >= first;
         books.refuse_to = 0;
         if (status == MOE_OK)
-            assert_true(block_error(&b, &s.layer, 1) < (quantization ? 0.03 : 1e-4));
+            assert_true(block_error(&b, &s.layer, 1) < (s.quantization ? 0.03 : 1e-4));
         else if (status != MOE_OUT_OF_MEMORY || !reached)
             fail_msg("request %d gave status %d: %s", (int)first, status, moe_last_error());
         end(&s);
@@ -153,9 +161,9 @@ static void fail_each_allocation(const char *exporter_name, const char *quantiza
 
 static void any_allocation_may_fail(void **state) {
     (void)state;
-    fail_each_allocation("bf16", "int8", 2);
-    fail_each_allocation("gptq actorder", NULL, 1);
-    fail_each_allocation("ct int4 unpacked", NULL, 1);
+    fail_each_allocation("bf16", 2, (session){.quantization = "int8"});
+    fail_each_allocation("gptq actorder", 1, (session){0});
+    fail_each_allocation("ct int4 unpacked", 1, (session){.placement = (int32_t[]){2, 0, 1}});
 }
 
 static void no_json_needs_more_than_was_asked_for(void **state) {
@@ -196,7 +204,7 @@ static void assert_linear(const char *what, const double at[2], double most) {
 
 static void load_once(const void *model) {
     session s = {0};
-    ASSERT_OK(begin(model, NULL, &s));
+    ASSERT_OK(begin(model, &s));
     end(&s);
 }
 
@@ -228,6 +236,40 @@ static void ten_times_the_tensors(void **state) {
     }
     assert_linear("time", seconds, 30.0);
     assert_linear("heap", bytes, 15.0);
+}
+
+/* Any read of the whole pages of such a tensor ends the test. */
+static int forbid_tensors(const moe_checkpoint *checkpoint, const char *part_of_name) {
+    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    int count = 0;
+    for (size_t i = 0; i < checkpoint->shards.count; i++) {
+        const moe_named_tensor *t = NULL;
+        ASSERT_OK(moe_shards_tensor(&checkpoint->shards, i, &t));
+        const size_t skipped = -(uintptr_t)t->tensor.data % page;
+        if (strstr(t->name, part_of_name) && t->tensor.bytes >= skipped + page)
+            count += mprotect((char *)t->tensor.data + skipped,
+                              (t->tensor.bytes - skipped) / page * page, PROT_NONE) == 0;
+    }
+    return count;
+}
+
+static void a_rank_reads_only_its_own_experts(void **state) {
+    const moe_device cpu = the_cpu();
+    exported_block b = block_export((block_plan){exporter_named("gptq"), NULL, 512, .width = 512});
+    moe_desc desc = MOE_DESC_INIT;
+    session s = {0};
+    (void)state;
+    files_write(&b.files, 2);
+    ASSERT_OK(moe_checkpoint_open(b.files.folder.text, &s.checkpoint));
+    ASSERT_OK(moe_checkpoint_describe(s.checkpoint, &(int32_t){0}, &desc));
+    assert_true(forbid_tensors(s.checkpoint, "experts.1.") >= MOE_MATRICES);
+    for (desc.ep_size = BLOCK_EXPERTS; desc.ep_rank < BLOCK_EXPERTS; desc.ep_rank += 2) {
+        moe_layer_destroy(s.layer);
+        ASSERT_OK(moe_layer_create(&desc, &cpu, NULL, 0, &s.layer));
+        ASSERT_OK(moe_layer_load(s.layer, s.checkpoint, 0, NULL));
+    }
+    end(&s);
+    block_destroy(&b);
 }
 
 typedef struct forward {
@@ -275,6 +317,7 @@ int main(void) {
         cmocka_unit_test(any_allocation_may_fail),
         cmocka_unit_test(no_json_needs_more_than_was_asked_for),
         cmocka_unit_test(ten_times_the_tensors),
+        cmocka_unit_test(a_rank_reads_only_its_own_experts),
         cmocka_unit_test(ten_times_the_tokens),
     };
     omp_set_num_threads(1); /* the books are not locked */
