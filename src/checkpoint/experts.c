@@ -76,6 +76,7 @@ static moe_module locate(moe_survey *s, const arrangement *a, int32_t expert, in
         .scheme = routed ? &s->routed : &s->shared,
         .bare = a->stacked && a->spelling != MOE_SPELL_LINEAR,
         .examine = !s->layer || moe_layer_holds(s->layer, expert),
+        .loading = s->layer != NULL,
         .stack = a->stacked ? d->num_experts : 0,
         .slice = a->stacked ? expert : 0,
         .rows = matrix == MOE_DOWN ? hidden : width,

@@ -1,5 +1,5 @@
-# Tests that need a communication library, or pose as one.
-foreach(name test_nccl test_nccl_calls)
+# Tests of ranks that are linked or run in a way of their own.
+foreach(name test_nccl test_nccl_calls test_own_bytes)
   add_executable(${name} ${CMAKE_CURRENT_LIST_DIR}/${name}.c)
   target_link_libraries(${name} PRIVATE support)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
@@ -7,3 +7,4 @@ foreach(name test_nccl test_nccl_calls)
 endforeach()
 set_tests_properties(test_nccl PROPERTIES LABELS gpu RESOURCE_LOCK gpu SKIP_RETURN_CODE 77)
 set_target_properties(test_nccl_calls PROPERTIES ENABLE_EXPORTS ON)
+target_link_options(test_own_bytes PRIVATE LINKER:--wrap=mmap)

@@ -113,7 +113,7 @@ moe_status moe_read_compressed_integers(moe_module *m, const moe_item *weight) {
     m->signed_codes = moe_is_one_of("I8", weight->tensor.dtype);
     MOE_TRY(moe_module_array(m, weight, m->signed_codes ? "I8" : "I32", m->rows,
                              m->signed_codes ? m->cols : words(m, m->cols), &m->matrix.data));
-    if (m->signed_codes)
+    if (m->signed_codes && m->loading)
         MOE_TRY(check_range(m, weight, m->matrix.data, (int64_t)m->rows * m->cols));
     MOE_TRY(check_stated_shape(m));
     MOE_TRY(moe_module_require(m, "weight_scale", &scales));

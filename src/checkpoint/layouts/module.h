@@ -19,6 +19,7 @@ typedef struct moe_module {
     char key[MOE_WORD_BYTES];
     bool bare;          /* the weight is X itself, and other parts are X_part */
     bool examine;       /* read values too, to learn whether zero points and g_idx matter */
+    bool loading;       /* and the weights too: describing serves every rank, so it reads none */
     int32_t stack;      /* if not 0, every tensor has this many experts along its first axis */
     int32_t slice;      /* this expert's place there */
     int32_t rows, cols; /* as stored: a fused matrix has the rows of both gate and up */
