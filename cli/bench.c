@@ -4,6 +4,7 @@
 #include "files.h"
 #include "measure.h"
 #include "suite.h"
+#include "team.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -38,11 +39,11 @@ static bool measure_ceilings(session *s) {
 }
 
 static bool begin(session *s, const moe_device *device) {
-    TRY(!s->options->csv || file_check(s->options->csv));
+    TRY(!s->options->csv || team_rank() > 0 || file_check(s->options->csv));
     s->csv = open_memstream(&s->csv_text, &s->csv_bytes);
     if (!s->csv)
         return FAIL("out of host memory for the results");
-    TRY(machine_open(&s->machine, device) && measure_ceilings(s));
+    TRY(machine_open(&s->machine, device) && team_connect(&s->machine) && measure_ceilings(s));
     (void)fputs("shape,format,tokens,median_us,rel_err,experts_hit,device,kernel,entry,routing,"
                 "gb_per_s,tflop_per_s,ceiling_share\n",
                 s->csv);
@@ -82,12 +83,13 @@ static void report(session *s, const rig *r, const char *shape, int32_t tokens,
     s->warm += m->warm;
 }
 
-/* A layer that cannot be measured has said why, and does not keep the next from its turn. */
+/* A layer that cannot be measured has said why, and does not keep the next from its turn, unless
+ * other ranks are waiting for this one. */
 static void bench_layer(session *s, const model *m, const char *shape, const token_list *tokens) {
     const options *o = s->options;
     const moe_entry usual = m->desc.external_router || o->zipf ? MOE_FROM_LOGITS : MOE_FROM_HIDDEN;
     rig r = {*m, &s->machine, o->entry == ANY_ENTRY ? usual : (moe_entry)o->entry, o->zipf,
-             .eager = o->eager};
+             .eager = o->eager || !team_captures()};
     progress_show(s->attempted, s->cells, "loading weights");
     bool going = rig_open(&r);
     for (int32_t i = 0; going && i < tokens->count; i++) {
@@ -97,12 +99,16 @@ static void bench_layer(session *s, const model *m, const char *shape, const tok
         if (going)
             report(s, &r, shape, tokens->tokens[i], &result);
     }
+    if (!going)
+        team_leave(FAILED);
     s->attempted += tokens->count;
     rig_close(&r);
 }
 
 static bool finish(session *s) {
     progress_hide();
+    if (team_rank() > 0)
+        return true;
     if (s->warm)
         puts("* The weights may have stayed in the cache: they are too small, or no copy fits.");
     if (fflush(s->csv) != 0)

@@ -30,6 +30,27 @@ add_executable(command ${here}/main.c)
 target_link_libraries(command PRIVATE command_parts)
 set_target_properties(command PROPERTIES OUTPUT_NAME moekit LINKER_LANGUAGE C)
 
+# MPI is in a module that the command loads under a launcher, so nothing else links it.
+option(MOEKIT_MPI "Let the command run under mpirun, if MPI is found" ON)
+include(GNUInstallDirs)
+file(RELATIVE_PATH module_folder ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/moekit)
+set_source_files_properties(${here}/team.c PROPERTIES
+  COMPILE_DEFINITIONS MODULE_FOLDER="${module_folder}")
+if(MOEKIT_MPI AND NOT SKBUILD)
+  find_package(MPI QUIET COMPONENTS C)
+endif()
+if(MPI_C_FOUND)
+  add_library(command_mpi MODULE ${here}/mpi/module.c)
+  target_include_directories(command_mpi PRIVATE include)
+  target_link_libraries(command_mpi PRIVATE MPI::MPI_C)
+  set_target_properties(command_mpi PROPERTIES
+    PREFIX "" OUTPUT_NAME moekit-mpi INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(command command_mpi)
+  install(TARGETS command_mpi DESTINATION ${CMAKE_INSTALL_LIBDIR}/moekit)
+else()
+  message(STATUS "Building without MPI")
+endif()
+
 if(MOEKIT_TESTS)
   find_library(CMOCKA cmocka REQUIRED)
   add_executable(test_cli_checks tests/test_cli/checks.c)
@@ -42,6 +63,15 @@ if(MOEKIT_TESTS)
       COMMAND python3 tests/test_cli/command.py $<TARGET_FILE:command> ${device}
       WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   endforeach()
+  if(MPI_C_FOUND AND MPIEXEC_EXECUTABLE)
+    foreach(device cpu cuda)
+      add_test(NAME test_mpi.${device}
+        COMMAND python3 -B tests/test_cli/ranks.py $<TARGET_FILE:command> ${device}
+        WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+      set_tests_properties(test_mpi.${device} PROPERTIES ENVIRONMENT MPIEXEC=${MPIEXEC_EXECUTABLE})
+    endforeach()
+    set_tests_properties(test_mpi.cuda PROPERTIES LABELS gpu RESOURCE_LOCK gpu SKIP_RETURN_CODE 77)
+  endif()
   set_tests_properties(test_cli_checks test_cli.cpu PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
   set_tests_properties(test_cli.cuda PROPERTIES LABELS gpu RESOURCE_LOCK gpu SKIP_RETURN_CODE 77)
 endif()

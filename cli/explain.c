@@ -12,24 +12,42 @@ typedef struct findings {
     moe_verdict chosen;
     int32_t kernels;
     moe_verdict *verdicts;
-    size_t *rank_bytes;
+    moe_rank_part *parts;
 } findings;
+
+/* moe_explain knows only the description. */
+static void pass_over_monolithic(moe_verdict *v) {
+    v->min_tokens = 1;
+    if (!v->monolithic || !v->selected)
+        return;
+    v->selected = false;
+    (void)snprintf(v->reason, sizeof v->reason, "placements and all-to-all need the ids entry");
+}
 
 static bool gather(findings *f) {
     const model *m = &f->model;
     f->kernels = moe_kernel_count();
     TRY(model_selection(m, &f->chosen));
     TRY(f->verdicts = allocate((size_t)f->kernels * sizeof *f->verdicts));
-    TRY(f->rank_bytes = allocate((size_t)model_ranks(m) * sizeof *f->rank_bytes));
+    TRY(f->parts = allocate((size_t)model_ranks(m) * sizeof *f->parts));
     for (int32_t i = 0; i < f->kernels; i++) {
         f->verdicts[i] = (moe_verdict)MOE_VERDICT_INIT;
         TRY(succeeded(moe_explain(&m->desc, &m->device, i, &f->verdicts[i])));
+        if (m->parallel.placement || model_is_all_to_all(m))
+            pass_over_monolithic(&f->verdicts[i]);
     }
     for (int32_t rank = 0; rank < model_ranks(m); rank++) {
         const model shard = model_on_rank(m, rank);
-        TRY(succeeded(moe_packed_size(&shard.desc, &m->device, &f->rank_bytes[rank])));
+        TRY(model_part(&shard, &f->parts[rank]));
     }
     return true;
+}
+
+/* The `nth` expert of a rank. The command's placements have no gaps. */
+static int32_t expert_of(const findings *f, int32_t rank, int32_t nth) {
+    const moe_parallel *p = &f->model.parallel;
+    return p->placement ? p->placement[rank / f->model.desc.tp_size * p->slots + nth]
+                        : f->parts[rank].first_expert + nth;
 }
 
 /* ---- JSON ---- */
@@ -96,6 +114,24 @@ static json_object *verdict_json(const moe_verdict *v) {
     return kernel;
 }
 
+static json_object *rank_json(const findings *f, int32_t index) {
+    const moe_rank_part *part = &f->parts[index];
+    json_object *rank = json_object_new_object();
+    add_number(rank, "weight_bytes", (int64_t)part->packed_size);
+    if (model_ranks(&f->model) == 1)
+        return rank;
+    json_object *more = add_child(rank, "experimental", json_object_new_object());
+    json_object *experts = add_child(more, "experts", json_object_new_array());
+    for (int32_t i = 0; i < part->experts; i++)
+        json_object_array_add(experts, json_object_new_int(expert_of(f, index, i)));
+    add_number(more, "first_feature", part->first_feature);
+    add_number(more, "features", part->features);
+    add_number(more, "first_shared_feature", part->first_shared_feature);
+    add_number(more, "shared_features", part->shared_features);
+    add_number(more, "bytes_per_token", (int64_t)part->bytes_per_token);
+    return rank;
+}
+
 static void print_json(const findings *f) {
     const model *m = &f->model;
     json_object *root = json_object_new_object();
@@ -105,11 +141,8 @@ static void print_json(const findings *f) {
     add_text(root, "device", m->device.name);
     add_number(root, "activation_precision", f->chosen.activation_precision);
     json_object *ranks = add_child(root, "ranks", json_object_new_array());
-    for (int32_t r = 0; r < model_ranks(m); r++) {
-        json_object *rank = json_object_new_object();
-        add_number(rank, "weight_bytes", (int64_t)f->rank_bytes[r]);
-        json_object_array_add(ranks, rank);
-    }
+    for (int32_t r = 0; r < model_ranks(m); r++)
+        json_object_array_add(ranks, rank_json(f, r));
     json_object *selected = add_child(root, "selected", json_object_new_array());
     json_object *kernels = add_child(root, "kernels", json_object_new_array());
     for (const moe_verdict *v = f->verdicts; v < f->verdicts + f->kernels; v++) {
@@ -164,19 +197,31 @@ static void print_layer(const model *m) {
     }
 }
 
-/* A line for each run of ranks that need the same. */
-static void print_memory(const findings *f) {
-    const int32_t ranks = model_ranks(&f->model);
-    for (int32_t first = 0, last = 0; first < ranks; first = ++last) {
-        while (last + 1 < ranks && f->rank_bytes[last + 1] == f->rank_bytes[first])
-            last++;
-        printf("%-13s%.1f MB of weights", first ? "" : "memory",
-               1e-6 * (double)f->rank_bytes[first]);
-        if (last > first)
-            printf(" on each of ranks %d to %d", first, last);
-        else if (ranks > 1)
-            printf(" on rank %d", first);
-        puts("");
+static void print_span(int32_t first, int32_t count) {
+    char text[32] = "none";
+    if (count)
+        (void)snprintf(text, sizeof text, "%d to %d", first, first + count - 1);
+    printf("%-17s", text);
+}
+
+static void print_ranks(const findings *f) {
+    const model *m = &f->model;
+    printf("exchange     %s: a rank sends and receives %zu bytes for each %s\n",
+           model_is_all_to_all(m) ? "all-to-all" : "all-reduce", f->parts->bytes_per_token,
+           model_is_all_to_all(m) ? "token of its capacity" : "token");
+    printf("\n%-13s%-12s%-17s%-17s%s\n", "rank", "weights", "features", "shared features",
+           "experts");
+    for (int32_t rank = 0; rank < model_ranks(m); rank++) {
+        const moe_rank_part *part = &f->parts[rank];
+        printf("%-11d%8.1f MB   ", rank, 1e-6 * (double)part->packed_size);
+        print_span(part->first_feature, part->features);
+        print_span(part->first_shared_feature, part->shared_features);
+        const bool listed = m->parallel.placement || part->experts == 1;
+        for (int32_t i = 0; listed && i < part->experts; i++)
+            printf("%s%d", i ? "," : "", expert_of(f, rank, i));
+        if (!listed && part->experts)
+            printf("%d to %d", part->first_expert, part->first_expert + part->experts - 1);
+        puts(part->experts ? "" : "none");
     }
 }
 
@@ -202,11 +247,17 @@ static void print_table(const findings *f) {
     printf("device       %s", m->device.name);
     if (m->device.index >= 0)
         printf(" (cuda:%d, sm%d)", m->device.index, m->device.arch);
-    if (model_ranks(m) > 1)
+    if (m->desc.ep_size > 1 && m->desc.tp_size > 1)
+        printf(", %d expert-parallel sets of %d tensor-parallel ranks", m->desc.ep_size,
+               m->desc.tp_size);
+    else if (model_ranks(m) > 1)
         printf(", %d %s-parallel ranks", model_ranks(m), m->desc.ep_size > 1 ? "expert" : "tensor");
     printf("\nactivations  %s\n",
            f->chosen.activation_precision == 8 ? "8 bits" : "16 bits or more");
-    print_memory(f);
+    if (model_ranks(m) > 1)
+        print_ranks(f);
+    else
+        printf("memory       %.1f MB of weights\n", 1e-6 * (double)f->parts->packed_size);
     print_verdicts(f, true);
     print_verdicts(f, false);
 }
@@ -217,7 +268,7 @@ exit_status explain_command(const options *o) {
     if (found)
         (o->json ? print_json : print_table)(&f);
     free(f.verdicts);
-    free(f.rank_bytes);
+    free(f.parts);
     model_close(&f.model);
     return found ? DONE : FAILED;
 }

@@ -1,5 +1,6 @@
 #include "commands.h"
 #include "console.h"
+#include "team.h"
 
 #include <signal.h>
 #include <string.h>
@@ -35,8 +36,11 @@ static exit_status perform(const command *c, char **words) {
         (void)fprintf(stderr, "`moekit %s --help` lists the flags.\n", c->name);
         return WRONG_USAGE;
     }
-    if (!o.help)
-        return c->perform(&o);
+    if (!o.help) {
+        const exit_status status = !o.launched || team_join() ? c->perform(&o) : FAILED;
+        team_leave((int)status);
+        return status;
+    }
     printf("moekit %s %s [flags]: %s\n\n", c->name, c->arguments, c->summary);
     options_print_help(c->bit, stdout);
     return DONE;

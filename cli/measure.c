@@ -1,5 +1,6 @@
 #include "measure.h"
 #include "console.h"
+#include "team.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -48,36 +49,41 @@ bool measure_matrix_rate(const machine *m, int bits, double *rate) {
     return measure_load(&(load){m, .bytes = sizeof(float), .bits = bits}, rate);
 }
 
-static int32_t experts_held(const rig *r) {
-    int32_t held = 0;
-    for (int32_t e = 0; e < r->model.desc.num_experts; e++)
-        held += moe_layer_holds(r->copies[0], e);
-    return held;
-}
-
 /* Splits the packed size, by asking for those of layers with parts left out. */
 static bool find_sizes(rig *r) {
-    moe_desc desc = r->model.desc;
-    size_t used = 0, routed = 0;
-    desc.external_router = desc.external_router || r->entry != MOE_FROM_HIDDEN;
-    TRY(succeeded(moe_packed_size(&desc, &r->model.device, &used)));
-    desc.external_router = true;
-    desc.hidden_size = desc.latent_size ? desc.latent_size : desc.hidden_size;
-    desc.latent_size = desc.shared_intermediate_size = 0;
-    TRY(succeeded(moe_packed_size(&desc, &r->model.device, &routed)));
-    r->expert_bytes = (double)routed / fmax(experts_held(r), 1);
-    r->other_bytes = (double)used - (double)routed;
+    model less = r->model;
+    moe_desc *desc = &less.desc;
+    moe_rank_part used, routed;
+    desc->external_router = desc->external_router || r->entry != MOE_FROM_HIDDEN;
+    TRY(model_part(&less, &used));
+    desc->external_router = true;
+    desc->hidden_size = desc->latent_size ? desc->latent_size : desc->hidden_size;
+    desc->latent_size = desc->shared_intermediate_size = 0;
+    TRY(model_part(&less, &routed));
+    r->expert_bytes = (double)routed.packed_size / fmax(routed.experts, 1);
+    r->other_bytes = (double)used.packed_size - (double)routed.packed_size;
     return true;
+}
+
+/* The reference of a team is the whole layer, so only its first rank loads that. */
+static bool make_probes(rig *r) {
+    const probe_plan plan = {r->entry, r->zipf, PROBES, PROBES};
+    const batch *rows = &r->probes.rows;
+    oracle o = {0};
+    const bool made = team_rank() == 0
+                          ? oracle_open(&o, &r->model, 16) && probes_make(&r->probes, &o, plan)
+                          : probes_make_room(&r->probes, &r->model, plan);
+    oracle_close(&o);
+    return made && team_broadcast(rows->hidden, rows->hidden_bytes) &&
+           team_broadcast(rows->output, rows->hidden_bytes) &&
+           team_broadcast(rows->logits, rows->logits_bytes) &&
+           team_broadcast(rows->ids, rows->routing_bytes) &&
+           team_broadcast(rows->weights, rows->routing_bytes);
 }
 
 bool rig_open(rig *r) {
     TRY(model_selection(&r->model, &r->chosen) && model_check_entry(&r->model, r->entry));
-    oracle o;
-    const bool probed =
-        oracle_open(&o, &r->model, 16) &&
-        probes_make(&r->probes, &o, (probe_plan){r->entry, r->zipf, PROBES, PROBES});
-    oracle_close(&o);
-    TRY(probed && model_load(&r->model, r->machine->stream, &r->copies[0]));
+    TRY(make_probes(r) && model_load(&r->model, r->machine->stream, &r->copies[0]));
     if (!moe_layer_kernel(r->copies[0], r->entry, 1))
         return FAIL("%s was asked for, and it has no %s entry", r->model.desc.backend,
                     entry_name(r->entry));
@@ -96,26 +102,32 @@ static double count_flops(const rig *r, const batch *b, double slots) {
     const double matrices = d->activation == MOE_RELU2 ? 2.0 : 3.0, tokens = (double)b->tokens;
     const double hidden = d->hidden_size, inputs = d->latent_size ? d->latent_size : hidden;
     const double routed = slots * inputs * d->intermediate_size / d->tp_size;
-    const double shared = tokens * hidden * d->shared_intermediate_size / model_ranks(&r->model);
+    const double sharers = model_is_all_to_all(&r->model) ? 1 : model_ranks(&r->model);
+    const double shared = tokens * hidden * d->shared_intermediate_size / sharers;
     const double rows = (r->entry == MOE_FROM_HIDDEN ? d->num_experts : 0) + 2.0 * d->latent_size;
     return 2.0 * (matrices * (routed + shared) + tokens * hidden * rows);
 }
 
-/* Sets the work of a mean call, from the batch's routing. */
+/* Sets the work of a mean call, from the batch's routing, or with all-to-all from all ranks'. */
 static bool count_work(const rig *r, const batch *b, measurement *result) {
     const machine *m = r->machine;
-    int32_t *ids = allocate(b->routing_bytes);
-    const bool fetched = ids && m->ops->copy(m, ids, b->ids, b->routing_bytes);
-    const int64_t per_call = b->tokens * b->top_k;
+    const int64_t senders = model_is_all_to_all(&r->model) ? team_size() : 1;
+    const int64_t per_call = b->tokens * b->top_k, per_sender = b->calls * per_call;
+    int32_t *ids = allocate((size_t)(senders + 1) * b->routing_bytes);
+    int32_t *own = senders > 1 && ids ? ids + senders * per_sender : ids;
+    const bool fetched = ids && m->ops->copy(m, own, b->ids, b->routing_bytes) &&
+                         (own == ids || team_gather(own, ids, b->routing_bytes));
     double slots = 0.0, hits = 0.0;
     for (int64_t call = 0; fetched && call < b->calls; call++) {
         bool seen[MOE_MAX_EXPERTS] = {false};
-        for (const int32_t *id = ids + call * per_call; id < ids + (call + 1) * per_call; id++)
-            if (*id >= 0 && moe_layer_holds(r->copies[0], *id)) {
+        for (int64_t i = 0; i < senders * per_call; i++) {
+            const int32_t id = ids[i / per_call * per_sender + call * per_call + i % per_call];
+            if (id >= 0 && moe_layer_holds(r->copies[0], id)) {
                 slots++;
-                hits += !seen[*id];
-                seen[*id] = true;
+                hits += !seen[id];
+                seen[id] = true;
             }
+        }
     }
     free(ids);
     result->experts_hit = hits / (double)b->calls;
@@ -138,8 +150,11 @@ static bool is_cold(const rig *r, int64_t copies, int64_t calls, double bytes_pe
 static bool make_copies(rig *r, const batch *b, measurement *result, int64_t *copies) {
     const double room = 0.6 * (double)r->machine->memory_bytes / (double)r->chosen.packed_size;
     for (*copies = 1;; *copies *= 2) {
-        result->warm = !is_cold(r, *copies, b->calls, result->bytes);
-        if (!result->warm || *copies == b->calls || 2.0 * (double)*copies > room)
+        double warm = !is_cold(r, *copies, b->calls, result->bytes);
+        double full = 2.0 * (double)*copies > room;
+        TRY(team_largest(&warm) && team_largest(&full));
+        result->warm = warm > 0.0;
+        if (!result->warm || *copies == b->calls || full > 0.0)
             break;
     }
     for (int64_t i = 0; i < *copies; i++)
@@ -147,25 +162,45 @@ static bool make_copies(rig *r, const batch *b, measurement *result, int64_t *co
     return true;
 }
 
+/* Ranks that have their own tokens draw them differently. */
+static uint32_t round_of(const rig *r) {
+    return model_is_all_to_all(&r->model) ? (uint32_t)team_rank() : 0;
+}
+
+static bool keep_worst(outcome *o) {
+    outcome *all = allocate((size_t)team_size() * sizeof *all);
+    const bool gathered = all && team_gather(o, all, sizeof *o);
+    for (const outcome *other = all; gathered && other < all + team_size(); other++)
+        if (!o->fault[0] && (other->fault[0] || other->error > o->error))
+            *o = *other;
+    free(all);
+    return gathered;
+}
+
 /* Times the job, then has that same job fill the poisoned output. */
 static bool time_and_check(const rig *r, const forward *f, const job *work, measurement *result) {
     const batch *b = f->batch;
-    TRY(machine_measure(r->machine, work, &result->seconds) && batch_poison(b));
+    TRY(machine_measure(r->machine, work, &result->seconds) && team_largest(&result->seconds) &&
+        batch_poison(b));
     result->seconds /= (double)f->per_job;
     for (int64_t call = 0; call < b->calls; call += f->per_job)
         TRY(machine_run(r->machine, work));
-    return probes_judge(&r->probes, b, 0, tolerance_for(r->chosen.activation_precision, 16),
-                        &result->outcome);
+    return probes_judge(&r->probes, b, round_of(r),
+                        tolerance_for(r->chosen.activation_precision, 16), &result->outcome) &&
+           keep_worst(&result->outcome);
 }
 
 static bool measure_batch(rig *r, const batch *b, measurement *result) {
     const machine *m = r->machine;
     /* A GPU's calls are too short to time one by one, and a CPU's too long to time in dozens. */
-    forward f = {b, r->copies, .per_job = m->device.arch ? b->calls : 1, .entry = r->entry};
-    TRY(probes_plant(&r->probes, b, 0) && batch_route(b, r->copies[0], r->entry));
+    forward f = {b, r->copies, .per_job = m->device.arch ? b->calls : 1, .entry = r->entry,
+                 .all_to_all = model_is_all_to_all(&r->model)};
+    TRY(probes_plant(&r->probes, b, round_of(r)) && batch_route(b, r->copies[0], r->entry));
     TRY(count_work(r, b, result) && make_copies(r, b, result, &f.layer_count));
     result->bytes += 2.0 * (double)b->hidden_bytes / (double)b->calls;
     job work = forward_job(&f);
+    /* NCCL makes its connections in a first call. */
+    TRY(!r->model.launched || machine_run(m, &work));
     const bool measured =
         (r->eager || m->ops->capture(m, &work)) && time_and_check(r, &f, &work, result);
     m->ops->discard(&work);

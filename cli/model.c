@@ -1,5 +1,8 @@
 #include "model.h"
 #include "console.h"
+#include "team.h"
+
+#include <string.h>
 
 /* One seed throughout, so that a kernel and its reference get the same weights. */
 enum { DUMMY_SEED = 1 };
@@ -16,11 +19,36 @@ bool force_architecture(moe_device *gpu, const char *architecture) {
     return true;
 }
 
+/* The ranks on a machine go round its GPUs. */
+static bool take_own_gpu(moe_device *gpu) {
+    char name[32];
+    int32_t count = 0;
+    do
+        (void)snprintf(name, sizeof name, "cuda:%d", ++count);
+    while (count <= team_local_rank() && moe_device_query(name, gpu) == MOE_OK);
+    (void)snprintf(name, sizeof name, "cuda:%d", team_local_rank() % count);
+    return succeeded(moe_device_query(name, gpu));
+}
+
 static bool find_device(moe_device *device, const options *o) {
+    const bool forced = options_force_arch(o);
     *device = (moe_device)MOE_DEVICE_INIT;
-    if (!options_force_arch(o))
-        return succeeded(moe_device_query(o->arch ? o->arch : o->device, device));
-    return succeeded(moe_device_query(o->device, device)) && force_architecture(device, o->arch);
+    TRY(succeeded(moe_device_query(o->arch && !forced ? o->arch : o->device, device)));
+    if (o->launched && device->arch && !(o->device && strchr(o->device, ':')))
+        TRY(take_own_gpu(device));
+    return !forced || force_architecture(device, o->arch);
+}
+
+static void spread(model *m, const options *o) {
+    const placement_list *placed = &o->placement;
+    m->desc.ep_size = o->expert_ranks ? o->expert_ranks : o->expert_parallel ? o->ranks : 1;
+    m->desc.tp_size = o->ranks / m->desc.ep_size;
+    m->parallel = (moe_parallel){.size = sizeof m->parallel,
+                                 .placement = placed->ranks ? placed->experts : NULL,
+                                 .slots = placed->slots,
+                                 .combine = (moe_combine)o->combine};
+    m->launched = o->launched;
+    *m = model_on_rank(m, team_rank());
 }
 
 static bool apply_flags(model *m, const options *o) {
@@ -32,8 +60,7 @@ static bool apply_flags(model *m, const options *o) {
     if (o->backend && snprintf(desc->backend, sizeof desc->backend, "%s", o->backend) >=
                           (int)sizeof desc->backend)
         return FAIL("unknown back end '%s'; `moekit explain` lists the kernels", o->backend);
-    desc->tp_size = o->expert_parallel ? 1 : o->ranks;
-    desc->ep_size = o->expert_parallel ? o->ranks : 1;
+    spread(m, o);
     desc->activation_precision = o->precision;
     desc->batch_invariant = o->batch_invariant;
     return succeeded(moe_desc_normalize(desc)) && find_device(&m->device, o);
@@ -43,7 +70,8 @@ bool model_open(model *m, const options *o) {
     *m = (model){.index = o->layer, .dummy = o->dummy, .desc = MOE_DESC_INIT};
     return succeeded(moe_checkpoint_open(o->model, &m->checkpoint)) &&
            succeeded(moe_checkpoint_describe(m->checkpoint, &m->index, &m->desc)) &&
-           apply_flags(m, o);
+           apply_flags(m, o) && team_agree("the layer's index", m->index) &&
+           team_agree("--load-format dummy", m->dummy);
 }
 
 void model_close(model *m) {
@@ -76,7 +104,18 @@ model model_on_reference(const model *m, int32_t precision) {
     reference.desc.dtype = MOE_F32;
     reference.desc.activation_precision = precision;
     (void)moe_device_query("cpu", &reference.device);
+    if (m->launched) {
+        reference.launched = false;
+        reference.parallel = (moe_parallel)MOE_PARALLEL_INIT;
+        reference.desc.tp_size = reference.desc.ep_size = 1;
+        reference.desc.tp_rank = reference.desc.ep_rank = 0;
+    }
     return reference;
+}
+
+bool model_part(const model *m, moe_rank_part *part) {
+    *part = (moe_rank_part)MOE_RANK_PART_INIT;
+    return succeeded(moe_parallel_part(&m->desc, &m->device, &m->parallel, part));
 }
 
 bool model_selection(const model *m, moe_verdict *verdict) {
@@ -95,8 +134,9 @@ bool model_check_entry(const model *m, moe_entry entry) {
 }
 
 bool model_load(const model *m, void *stream, moe_layer **layer) {
-    *layer = NULL;
-    TRY(succeeded(moe_layer_create(&m->desc, &m->device, NULL, 0, layer)));
+    moe_parallel parallel = m->parallel;
+    parallel.collectives = m->launched ? team_collectives() : NULL;
+    TRY(succeeded(moe_parallel_create(&m->desc, &m->device, &parallel, NULL, 0, layer)));
     if (succeeded(m->dummy ? moe_layer_load_dummy(*layer, DUMMY_SEED, stream)
                            : moe_layer_load(*layer, m->checkpoint, m->index, stream)))
         return true;

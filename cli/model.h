@@ -10,8 +10,10 @@ typedef struct model {
     moe_checkpoint *checkpoint; /* NULL for a layer of the suite */
     int32_t index;              /* of the decoder layer */
     bool dummy;
-    moe_desc desc; /* in normal form, with the request, for one rank: at first 0 */
+    moe_desc desc; /* in normal form, with the request, for one rank: at first our own */
     moe_device device;
+    moe_parallel parallel; /* without collectives; its placement is in the options */
+    bool launched;         /* its layers work with those of the team's other ranks */
 } model;
 
 /* Gives a real GPU the architecture and the shared memory of another, such as "sm80". */
@@ -27,12 +29,20 @@ bool model_from_desc(model *m, const moe_desc *desc, const options *o);
 /* Copies that differ in one thing, and share the original's checkpoint. */
 model model_on_rank(const model *m, int32_t rank);
 model model_on_kernel(const model *m, const char *name);
-/* The same weights on the CPU's reference back end, with hidden states and output in F32. */
+/* The same weights on the CPU's reference back end, with hidden states and output in F32. For a
+ * rank that is launched, whose output is that of all ranks, it is the whole layer. */
 model model_on_reference(const model *m, int32_t precision);
 
 static inline int32_t model_ranks(const model *m) {
     return m->desc.tp_size * m->desc.ep_size;
 }
+
+static inline bool model_is_all_to_all(const model *m) {
+    return m->parallel.combine == MOE_ALL_TO_ALL;
+}
+
+/* What this rank holds. */
+bool model_part(const model *m, moe_rank_part *part);
 
 /* The verdict on the first kernel selected. All of a layer's share its size and precision. */
 bool model_selection(const model *m, moe_verdict *verdict);

@@ -1,12 +1,13 @@
 #include "options.h"
 #include "console.h"
+#include "team.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-typedef enum kind { SWITCH, TEXT, NUMBER, CHOICE, TOKENS } kind;
+typedef enum kind { SWITCH, TEXT, NUMBER, CHOICE, TOKENS, PLACEMENT } kind;
 
 typedef struct choice {
     const char *name;
@@ -32,6 +33,8 @@ static const choice dtypes[] = {{"auto", 0},          {"bfloat16", MOE_BF16},
 static const choice precisions[] = {{"auto", 0}, {"16", 16}, {"8", 8}, {NULL, 0}};
 static const choice loaders[] = {{"auto", 0}, {"safetensors", 0}, {"dummy", 1}, {NULL, 0}};
 static const choice routings[] = {{"uniform", 0}, {"zipf", 1}, {NULL, 0}};
+static const choice combines[] = {
+    {"all-reduce", MOE_ALL_REDUCE}, {"all-to-all", MOE_ALL_TO_ALL}, {NULL, 0}};
 static const choice entries[] = {
     {"hidden", MOE_FROM_HIDDEN}, {"logits", MOE_FROM_LOGITS}, {"ids", MOE_FROM_IDS}, {NULL, 0}};
 
@@ -71,6 +74,12 @@ static const flag flags[] = {
      .least = 1, .most = 65536},
     {"--enable-expert-parallel", "-ep", "", "give those ranks whole experts", ALL, SWITCH,
      SETS(expert_parallel)},
+    {"--expert-parallel-size", NULL, "N", "experimental: deal the experts to N sets of ranks", ALL,
+     NUMBER, SETS(expert_ranks), .least = 1, .most = 65536},
+    {"--expert-placement", NULL, "0,1/1,2,3", "experimental: each set's experts",
+     RUN | EXPLAIN | BENCH, PLACEMENT, SETS(placement), .most = MOE_MAX_EXPERTS - 1},
+    {"--combine", NULL, "all-reduce|all-to-all", "experimental: how ranks under mpirun work",
+     RUN | EXPLAIN | BENCH, CHOICE, SETS(combine), .choices = combines},
     {"--enforce-eager", NULL, "", "use no CUDA graph", ALL, SWITCH, SETS(eager)},
     {"--batch-invariant", NULL, "", "a token's bits ignore the rest of its batch", ALL, SWITCH,
      SETS(batch_invariant)},
@@ -123,6 +132,36 @@ static bool set_tokens(const flag *f, const char *text, token_list *list) {
                 f->name, text, MAX_TOKEN_COUNTS, f->least, f->most);
 }
 
+/* Finds the number of rows and the longest. If `fills`, those are known, and it takes the ids. */
+static bool read_placement(const flag *f, const char *text, placement_list *list, bool fills) {
+    for (int32_t rank = 0, slot = 0, expert = 0;; text++) {
+        const bool empty = !slot && (*text == '/' || !*text);
+        TRY(empty || (text = read_number(f, text, &expert)));
+        if (!empty && fills)
+            list->experts[rank * list->slots + slot] = expert;
+        slot += !empty;
+        list->ranks = rank + 1;
+        list->slots = slot > list->slots ? slot : list->slots;
+        if (*text != ',' && *text != '/')
+            return !*text;
+        rank += *text == '/';
+        slot = *text == '/' ? 0 : slot;
+    }
+}
+
+static bool set_placement(const flag *f, const char *text, placement_list *list) {
+    list->slots = 1;
+    memset(list->experts, 0xff, sizeof list->experts);
+    if (!read_placement(f, text, list, false))
+        return FAIL("%s is '%.80s', not ids up to %d with commas between them, and slashes between "
+                    "ranks",
+                    f->name, text, f->most);
+    if ((int64_t)list->ranks * list->slots > MAX_PLACES)
+        return FAIL("%s has %d ranks with up to %d experts, which is more than %d places", f->name,
+                    list->ranks, list->slots, MAX_PLACES);
+    return read_placement(f, text, list, true);
+}
+
 static bool set_choice(const flag *f, const char *text, int32_t *value) {
     for (const choice *c = f->choices; c->name; c++)
         if (strcasecmp(text, c->name) == 0) {
@@ -144,6 +183,7 @@ static bool set(const flag *f, const char *text, options *o) {
     case NUMBER: return set_number(f, text, field);
     case CHOICE: return set_choice(f, text, field);
     case TOKENS: return set_tokens(f, text, field);
+    case PLACEMENT: return set_placement(f, text, field);
     default: *(const char **)field = text; return true;
     }
 }
@@ -190,8 +230,34 @@ static bool check_together(int command, const options *o) {
     return true;
 }
 
+/* Under a launcher, `run` and `bench` are one rank each. One process alone needs no MPI, unless it
+ * is asked to combine. */
+static bool settle_ranks(int command, options *o) {
+    const int32_t started = command & (RUN | BENCH) ? team_announced() : 0;
+    const int32_t rows = o->placement.ranks;
+    o->launched = started > (o->combine == ANY_COMBINE);
+    if (rows && o->expert_ranks && rows != o->expert_ranks)
+        return FAIL("--expert-placement has %d rows, and --expert-parallel-size is %d", rows,
+                    o->expert_ranks);
+    o->expert_ranks = rows ? rows : o->expert_ranks;
+    if (o->launched && o->ranks && o->ranks != started)
+        return FAIL("--tensor-parallel-size is %d, and the launcher started %d ranks", o->ranks,
+                    started);
+    if (!o->ranks)
+        o->ranks = o->launched ? started : o->expert_ranks ? o->expert_ranks : 1;
+    if (o->expert_ranks && o->ranks % o->expert_ranks)
+        return FAIL("the experts are dealt to %d sets of ranks, which does not divide the %d ranks",
+                    o->expert_ranks, o->ranks);
+    o->combine = o->combine == ANY_COMBINE ? MOE_ALL_REDUCE : o->combine;
+    if (!o->launched && command != EXPLAIN && o->combine == MOE_ALL_TO_ALL)
+        return FAIL("--combine all-to-all needs a process for each rank: start them with mpirun");
+    if (!o->launched && command == BENCH && rows)
+        return FAIL("bench takes --expert-placement only under mpirun");
+    return true;
+}
+
 bool options_parse(int command, char **words, options *o) {
-    *o = (options){.layer = -1, .ranks = 1, .entry = ANY_ENTRY};
+    *o = (options){.layer = -1, .combine = ANY_COMBINE, .entry = ANY_ENTRY};
     for (; *words; words++) {
         const char *word = *words;
         if (word[0] != '-') {
@@ -209,7 +275,7 @@ bool options_parse(int command, char **words, options *o) {
             value = *++words;
         TRY(set(f, value, o));
     }
-    return o->help || check_together(command, o);
+    return o->help || (check_together(command, o) && settle_ranks(command, o));
 }
 
 void options_print_help(int command, FILE *to) {

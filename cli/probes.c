@@ -133,6 +133,16 @@ bool probes_make(probes *p, const oracle *o, probe_plan plan) {
     return made && machine_run(&o->machine, &work);
 }
 
+bool probes_make_room(probes *p, const model *tested, probe_plan plan) {
+    const model reference = model_on_reference(tested, 16);
+    machine host;
+    p->plan = plan;
+    const bool made = machine_open(&host, &reference.device) &&
+                      batch_create(&p->rows, &host, &reference.desc, NULL, plan.count, 1);
+    machine_close(&host);
+    return made;
+}
+
 typedef struct site {
     int64_t row, probe;
 } site;

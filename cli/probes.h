@@ -41,6 +41,9 @@ typedef struct probes {
 /* The probes need the oracle only here. Free them with batch_destroy(&p->rows), even on failure. */
 bool probes_make(probes *p, const oracle *o, probe_plan plan);
 
+/* The same with empty rows, for the caller to fill with another process's. */
+bool probes_make_room(probes *p, const model *tested, probe_plan plan);
+
 /* Gives the batch new inputs, with probes in its first row, its last and some between, and poisons
  * its ids and weights. Each `round` has other rows and, where there are enough, other probes. */
 bool probes_plant(const probes *p, const batch *b, uint32_t round);

@@ -6,6 +6,7 @@
 #include "model.h"
 #include "moekit_experimental.h"
 #include "numbers.h"
+#include "team.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -61,27 +62,51 @@ static bool read_input(session *s, const char *path) {
     return read;
 }
 
-/* Leaves this rank's output, and the routing, which every rank finds alike, on the host. */
-static bool run_layer(session *s, moe_layer *layer, const batch *b, bool eager) {
+/* Brings one of the batch's results to the host. With all-to-all, each rank has `capacity` of the
+ * rows, or the last ranks fewer. */
+static bool collect(const session *s, void *to, size_t total, const void *from, size_t own) {
     const machine *m = &s->machine;
-    forward f = {b, &layer, 1, 1, .entry = MOE_FROM_HIDDEN, .keep_routing = true};
+    if (!model_is_all_to_all(&s->model))
+        return m->ops->copy(m, to, from, total);
+    char *room = allocate((size_t)(1 + team_size()) * own);
+    const bool gathered =
+        room && m->ops->copy(m, room, from, own) && team_gather(room, room + own, own);
+    if (gathered)
+        memcpy(to, room + own, total);
+    free(room);
+    return gathered;
+}
+
+/* Leaves this rank's output, and the routing, which every rank finds alike, on the host. */
+static bool run_layer(session *s, moe_layer *layer, batch *b, bool eager) {
+    const machine *m = &s->machine;
+    const bool own = model_is_all_to_all(&s->model);
+    const int64_t start = own ? team_rank() * b->capacity : 0;
+    const int64_t first = start < s->tokens ? start : s->tokens, left = s->tokens - first;
+    const size_t row = (size_t)b->width * dtype_bytes(b->dtype);
+    b->tokens = left < b->capacity ? left : b->capacity;
+    forward f = {
+        b, &layer, 1, 1, .entry = MOE_FROM_HIDDEN, .keep_routing = true, .all_to_all = own};
     job work = forward_job(&f);
-    const bool ran = m->ops->copy(m, b->hidden, s->hidden, s->hidden_bytes) &&
+    const bool ran = m->ops->copy(m, b->hidden, (char *)s->hidden + (size_t)first * row,
+                                  (size_t)b->tokens * row) &&
                      (eager || !s->tokens || m->ops->capture(m, &work)) && machine_run(m, &work);
     m->ops->discard(&work);
     s->kernel = moe_layer_kernel(layer, MOE_FROM_HIDDEN, s->tokens);
-    return ran && m->ops->copy(m, s->output, b->output, s->hidden_bytes) &&
-           m->ops->copy(m, s->ids, b->ids, s->routing_bytes) &&
-           m->ops->copy(m, s->weights, b->weights, s->routing_bytes);
+    return ran && collect(s, s->output, s->hidden_bytes, b->output, b->hidden_bytes) &&
+           collect(s, s->ids, s->routing_bytes, b->ids, b->routing_bytes) &&
+           collect(s, s->weights, s->routing_bytes, b->weights, b->routing_bytes);
 }
 
 static bool run_rank(session *s, int32_t rank, bool eager) {
     const model shard = model_on_rank(&s->model, rank);
+    const int64_t sharers = model_is_all_to_all(&shard) ? team_size() : 1;
     moe_layer *layer = NULL;
     batch b = {0};
-    const bool ran = model_load(&shard, s->machine.stream, &layer) &&
-                     batch_create(&b, &s->machine, &shard.desc, layer, s->tokens, 1) &&
-                     run_layer(s, layer, &b, eager);
+    const bool ran =
+        model_load(&shard, s->machine.stream, &layer) &&
+        batch_create(&b, &s->machine, &shard.desc, layer, (s->tokens + sharers - 1) / sharers, 1) &&
+        run_layer(s, layer, &b, eager);
     batch_destroy(&b);
     moe_layer_destroy(layer);
     return ran;
@@ -89,6 +114,10 @@ static bool run_rank(session *s, int32_t rank, bool eager) {
 
 static bool run_ranks(session *s, bool eager) {
     const moe_dtype dtype = s->model.desc.dtype;
+    /* Collectives want a call before they are captured, and there is only the one. */
+    if (s->model.launched)
+        return team_agree("the number of tokens", s->tokens) && team_connect(&s->machine) &&
+               run_rank(s, team_rank(), true);
     for (int32_t rank = 0; rank < model_ranks(&s->model); rank++) {
         TRY(run_rank(s, rank, eager));
         for (int64_t i = 0; i < s->elements; i++)
@@ -124,10 +153,11 @@ static bool write_output(const session *s, const char *path) {
 
 exit_status run_command(const options *o) {
     session s = {0};
+    const bool writes = team_rank() == 0;
     const bool done = model_open(&s.model, o) && model_check_entry(&s.model, MOE_FROM_HIDDEN) &&
-                      read_input(&s, o->input) && file_check(o->output) &&
+                      read_input(&s, o->input) && (!writes || file_check(o->output)) &&
                       machine_open(&s.machine, &s.model.device) && run_ranks(&s, o->eager) &&
-                      write_output(&s, o->output);
+                      (!writes || write_output(&s, o->output));
     void *arrays[] = {s.hidden, s.output, s.sum, s.ids, s.weights};
     for (int i = 0; i < COUNT(arrays); i++)
         free(arrays[i]);

@@ -174,6 +174,13 @@ class Usage(Case):
             "explain m --layer 1x": "'1x'",
             "explain m --layer 99999999999999999999": "--layer",
             "explain m -tp 0": "--tensor-parallel-size",
+            "explain m -tp 4 --expert-parallel-size 3": "does not divide",
+            "explain m --expert-placement 0,/1": "slashes",
+            "explain m --expert-placement 0/1024": "up to 1023",
+            "explain m --expert-placement 0/1 --expert-parallel-size 3": "has 2 rows",
+            "explain m --expert-placement " + "0," * 200 + "0/" * 200: "16384 places",
+            "run m --input i --output o --combine all-to-all": "mpirun",
+            "bench m --expert-placement 0/1": "mpirun",
             "explain m --dtype int8": "bfloat16",
             "explain m --arch sm75": "sm80",
             "explain m --arch cuda": "--arch",
@@ -250,10 +257,21 @@ class Explain(Case):
         self.assertEqual(second, third)
         self.assertEqual(report["layer"]["num_experts"], E)
 
+    def test_each_rank_has_its_part_and_its_traffic(self):
+        flags = ("--arch", "sm90", "-tp", 4, "--expert-placement", "3,0/0,1,2")
+        for combine, traffic in (("all-reduce", 3 * H), ("all-to-all", 3 * (4 * H + 8 * K))):
+            report = self.explain(*flags, "--combine", combine)
+            parts = [rank["experimental"] for rank in report["ranks"]]
+            self.assertEqual([part["experts"] for part in parts], [[3, 0]] * 2 + [[0, 1, 2]] * 2)
+            self.assertEqual([part["first_feature"] for part in parts], [0, 48, 0, 48])
+            self.assertEqual({part["bytes_per_token"] for part in parts}, {traffic})
+            self.assertEqual(report["selected"], ["hopper.modular"])
+        self.moekit("explain", self.model, "--expert-placement=0,1/3", status=1, says="to no rank")
+
     def test_the_table_gives_every_kernel_its_reason(self):
         flags = ("--device", DEVICE, "-tp", 3, "-ep")
         table = self.moekit("explain", self.model, *flags)
-        self.assertIn("on each of ranks 1 to 2", table)
+        self.assertRegex(table, r"\n0 +0.1 MB +0 to 95 +none +0 to 1\n1 .* 2\n2 .* 3\n")
         for kernel in self.explain(*flags)["kernels"]:
             self.assertIn(f"{kernel['name']:20}{kernel['reason']}", table)
 
@@ -300,7 +318,8 @@ class Run(Case):
                 self.assert_right(wanted)
 
     def test_shards_sum_to_the_layer(self):
-        for flags in ("-tp 2", "-tp=8", "-tp 3 -ep", "-tp 6 -ep", "--enforce-eager"):
+        both, placed = "-tp 6 --expert-parallel-size 3", "--expert-placement 3,0//0,1,2"
+        for flags in ("-tp 2", "-tp=8", "-tp 3 -ep", "-tp 6 -ep", "--enforce-eager", both, placed):
             with self.subTest(flags):
                 self.run_block(*flags.split())
                 self.assert_right()
