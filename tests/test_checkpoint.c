@@ -129,6 +129,8 @@ static void damaged_downloads_are_explained(void **state) {
     assert_weights_refused(MOE_BAD_FILE, "though the index says so");
     delete_file("model-2-of-3.safetensors");
     assert_weights_refused(MOE_BAD_FILE, "model-2-of-3.safetensors is missing");
+    assert_int_equal(symlink("../../blobs/1", shard.text), 0);
+    assert_weights_refused(MOE_BAD_FILE, "model-2-of-3.safetensors is a link that leads nowhere");
     files_put_text(files, INDEX, LFS_POINTER);
     assert_weights_refused(MOE_BAD_FILE, INDEX " is a Git LFS pointer");
     files_put_text(files, INDEX, "{'weight_map': []}");

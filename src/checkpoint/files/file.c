@@ -50,12 +50,22 @@ static moe_status map_descriptor(const char *path, int descriptor, moe_mapping *
     return MOE_OK;
 }
 
+/* A snapshot that is copied out of the Hub cache keeps its links, and loses what they lead to. */
+static moe_status open_failure(const char *path) {
+    struct stat facts;
+    if (errno != ENOENT || lstat(path, &facts) != 0)
+        return moe_system_failure(path);
+    return MOE_FAIL(MOE_BAD_FILE,
+                    "%s is a link that leads nowhere: download the file, or copy it with `cp -L`",
+                    path);
+}
+
 moe_status moe_file_map(const char *path, moe_mapping *mapping) {
     *mapping = (moe_mapping){0};
     /* Without O_NONBLOCK, opening a named pipe waits for a writer. */
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
-        return moe_system_failure(path);
+        return open_failure(path);
     moe_status status = map_descriptor(path, descriptor, mapping);
     close(descriptor);
     if (status == MOE_OK)
