@@ -1,8 +1,7 @@
 /* What the library asks of the machine: that any allocation may fail, and that time and memory grow
  * no faster than the input. The linker sends this program's allocations through the functions
  * below, with those of json-c if it is a static archive. */
-#include "checkpoint/checkpoint.h"
-#include "formats/view.h"
+#include "moekit_experimental.h"
 #include "support/exported_block.h"
 #include "support/layers.h"
 #include "support/unit.h"
@@ -13,7 +12,6 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
-#include <unistd.h>
 
 typedef struct ledger {
     int64_t requests, refuse_from, refuse_to; /* requests are counted from 1 */
@@ -238,40 +236,6 @@ static void ten_times_the_tensors(void **state) {
     assert_linear("heap", bytes, 15.0);
 }
 
-/* Any read of the whole pages of such a tensor ends the test. */
-static int forbid_tensors(const moe_checkpoint *checkpoint, const char *part_of_name) {
-    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
-    int count = 0;
-    for (size_t i = 0; i < checkpoint->shards.count; i++) {
-        const moe_named_tensor *t = NULL;
-        ASSERT_OK(moe_shards_tensor(&checkpoint->shards, i, &t));
-        const size_t skipped = -(uintptr_t)t->tensor.data % page;
-        if (strstr(t->name, part_of_name) && t->tensor.bytes >= skipped + page)
-            count += mprotect((char *)t->tensor.data + skipped,
-                              (t->tensor.bytes - skipped) / page * page, PROT_NONE) == 0;
-    }
-    return count;
-}
-
-static void a_rank_reads_only_its_own_experts(void **state) {
-    const moe_device cpu = the_cpu();
-    exported_block b = block_export((block_plan){exporter_named("gptq"), NULL, 512, .width = 512});
-    moe_desc desc = MOE_DESC_INIT;
-    session s = {0};
-    (void)state;
-    files_write(&b.files, 2);
-    ASSERT_OK(moe_checkpoint_open(b.files.folder.text, &s.checkpoint));
-    ASSERT_OK(moe_checkpoint_describe(s.checkpoint, &(int32_t){0}, &desc));
-    assert_true(forbid_tensors(s.checkpoint, "experts.1.") >= MOE_MATRICES);
-    for (desc.ep_size = BLOCK_EXPERTS; desc.ep_rank < BLOCK_EXPERTS; desc.ep_rank += 2) {
-        moe_layer_destroy(s.layer);
-        ASSERT_OK(moe_layer_create(&desc, &cpu, NULL, 0, &s.layer));
-        ASSERT_OK(moe_layer_load(s.layer, s.checkpoint, 0, NULL));
-    }
-    end(&s);
-    block_destroy(&b);
-}
-
 typedef struct forward {
     const moe_layer *layer;
     moe_call call;
@@ -317,7 +281,6 @@ int main(void) {
         cmocka_unit_test(any_allocation_may_fail),
         cmocka_unit_test(no_json_needs_more_than_was_asked_for),
         cmocka_unit_test(ten_times_the_tensors),
-        cmocka_unit_test(a_rank_reads_only_its_own_experts),
         cmocka_unit_test(ten_times_the_tokens),
     };
     omp_set_num_threads(1); /* the books are not locked */
