@@ -133,6 +133,13 @@ bool model_check_entry(const model *m, moe_entry entry) {
                 m->index);
 }
 
+bool model_check_room(const model *m) {
+    moe_layer *layer = NULL;
+    TRY(succeeded(moe_layer_create(&m->desc, &m->device, NULL, 0, &layer)));
+    moe_layer_destroy(layer);
+    return true;
+}
+
 bool model_load(const model *m, void *stream, moe_layer **layer) {
     moe_parallel parallel = m->parallel;
     parallel.collectives = m->launched ? team_collectives() : NULL;

@@ -50,6 +50,9 @@ bool model_selection(const model *m, moe_verdict *verdict);
 /* Refuses an entry that the layer lacks, before its weights are read. */
 bool model_check_entry(const model *m, moe_entry entry);
 
+/* Fails at once if the layer does not fit, which is better known before the slow reference runs. */
+bool model_check_room(const model *m);
+
 /* Creates the layer and loads its weights. */
 bool model_load(const model *m, void *stream, moe_layer **layer);
 

@@ -102,8 +102,8 @@ static bool check_kernel(session *s, const model *m, const moe_verdict *verdict)
     /* The kernel rounds latent states to 16 bits, which tips some of their FP8 roundings. */
     if (precision == 8 && m->desc.latent_size)
         t.tolerance *= 2.0;
-    bool ran =
-        make_probes(t.probes, m, precision) && model_load(&t.model, s->machine.stream, &t.layer);
+    bool ran = model_check_room(&t.model) && make_probes(t.probes, m, precision) &&
+               model_load(&t.model, s->machine.stream, &t.layer);
     for (int32_t i = 0; ran && i < s->tokens->count; i++)
         ran = check_tokens(s, &t, s->tokens->tokens[i]);
     moe_layer_destroy(t.layer);

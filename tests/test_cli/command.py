@@ -217,6 +217,14 @@ class Usage(Case):
         dense.write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1}))
         self.moekit("explain", dense, status=1, says="no MoE layer")
 
+    def test_a_layer_beyond_the_device_is_refused_at_once(self):
+        huge = self.folder / "config.json"
+        sizes = {"hidden_size": 262144, "intermediate_size": 262144, "num_local_experts": 64}
+        huge.write_text(json.dumps(CONFIG | sizes))
+        for command in ("verify", "bench"):
+            flags = ("--load-format=dummy", "--device", DEVICE)
+            self.moekit(command, huge, *flags, status=1, says="memory")
+
     def test_control_characters_do_not_reach_the_terminal(self):
         self.moekit("explain", "m", "--dtype", "\x1b[2J", status=2, says="'?[2J'")
 
