@@ -1,4 +1,4 @@
-/* Layers on several ranks, which are threads here. test_nccl.c and test_cli have real processes. */
+/* Layers on several ranks, which are threads here. test_nccl and test_mpi have processes. */
 #include "core/error.h"
 #include "parallel/parallel.h"
 #include "support/team.h"
@@ -117,6 +117,28 @@ static void run_long(team *t, pool *p) {
 
 static void long_calls_go_in_rounds(void) {
     in_both_modes(small_layer(), replicated, run_long);
+}
+
+static moe_status create_empty(void *argument) {
+    rank *r = argument;
+    return moe_parallel_create(&r->desc, suite_device(), &r->parallel, NULL, 0, &r->layer);
+}
+
+/* A pass of this layer takes at most 1024 tokens. */
+static void a_round_fits_one_pass(void) {
+    moe_desc desc = plain_layer(MOE_MAX_WIDTH, 1, MOE_MAX_TOP_K, MOE_MAX_TOP_K);
+    desc.external_router = true;
+    team *t = team_open(&desc, &(spread){1, 2, .combine = MOE_ALL_TO_ALL}, false);
+    rank *r = &t->ranks[0];
+    if (team_succeeds(t, create_empty))
+        EXPECT(moe_workspace_size(r->layer, 511) < moe_workspace_size(r->layer, 512) &&
+                   moe_workspace_size(r->layer, 512) == moe_workspace_size(r->layer, 513),
+               "a round is not 512 tokens of each rank");
+    r->desc.ep_size = 1025;
+    refused(moe_parallel_part(&r->desc, suite_device(), &r->parallel,
+                              &(moe_rank_part)MOE_RANK_PART_INIT),
+            MOE_INVALID, "over 1024 ranks");
+    team_close(t);
 }
 
 /* Every token chooses the two experts that only rank 1 has. */
@@ -318,6 +340,7 @@ static void a_refused_rank_serves_the_others(void) {
 int main(int argc, char **argv) {
     static const suite_test tests[] = {SUITE_TEST(ranks_match_the_whole),
                                        SUITE_TEST(long_calls_go_in_rounds),
+                                       SUITE_TEST(a_round_fits_one_pass),
                                        SUITE_TEST(no_token_is_dropped),
                                        SUITE_TEST(the_shard_is_as_described),
                                        SUITE_TEST(batch_invariance_holds_with_replicas),

@@ -9,14 +9,14 @@ static const int64_t max_tokens = (int64_t)1 << 40;
 
 /* Keeps a pass's (token, expert) pairs well within 32 bits, and so too the offsets of their rows,
  * which the GPU counts in units of 16 bytes. */
-static int64_t most_pass_tokens(const moe_desc *desc) {
+int64_t moe_most_pass_tokens(const moe_desc *desc) {
     const int64_t per_token = desc->top_k * moe_max(desc->hidden_size, desc->latent_size);
     return moe_min(1 << 18, ((int64_t)1 << 33) / per_token);
 }
 
 size_t moe_passes_workspace(const moe_layer *layer, int64_t tokens) {
     const moe_selection *chosen = &layer->chosen;
-    tokens = moe_min(tokens, most_pass_tokens(&chosen->model.desc));
+    tokens = moe_min(tokens, moe_most_pass_tokens(&chosen->model.desc));
     return ALIGNMENT + (chosen->model.desc.latent_size
                             ? moe_latent_workspace(layer, tokens)
                             : chosen->backend->workspace(&chosen->model, tokens));
@@ -198,7 +198,7 @@ static moe_status run(const moe_layer *layer, const moe_call *call, const moe_ke
     MOE_TRY(check_arrays(model, call, kernel != NULL));
     MOE_TRY(moe_call_check_layer(layer, call, kernel != NULL));
     int64_t step = kernel && kernel->monolithic ? kernel->monolithic->max_tokens
-                                                : most_pass_tokens(&model->desc);
+                                                : moe_most_pass_tokens(&model->desc);
     MOE_TRY(pass_tokens(layer, call->workspace_size, moe_min(call->tokens, step), &step));
     /* Even passes, so that the last is not a sliver that reads all the weights again. */
     step = moe_ceil_div(call->tokens, moe_ceil_div(call->tokens, step));

@@ -16,6 +16,9 @@ moe_status moe_call_check_layer(const moe_layer *layer, const moe_call *call, bo
 /* Some of a call's tokens, with the workspace aligned to 256 bytes. */
 moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64_t tokens);
 
+/* The most that a kernel may be given at once. */
+int64_t moe_most_pass_tokens(const moe_desc *desc);
+
 /* moe_workspace_size and moe_forward of the layer without its wrapper. */
 size_t moe_passes_workspace(const moe_layer *layer, int64_t tokens);
 moe_status moe_passes_forward(const moe_layer *layer, const moe_call *call);

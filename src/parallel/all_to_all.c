@@ -30,8 +30,10 @@ typedef struct exchange_round {
     size_t workspace_size, bytes;
 } exchange_round;
 
+/* All ranks' rows are one pass of the routed experts. */
 static int64_t most_in_round(const moe_layer *layer) {
-    return moe_max(1, MOE_ROUND_ROWS / moe_rank_count(&layer->chosen.model.desc));
+    const moe_desc *desc = &layer->chosen.model.desc;
+    return moe_min(MOE_ROUND_ROWS, moe_most_pass_tokens(desc)) / moe_rank_count(desc);
 }
 
 static exchange_round place(const moe_layer *layer, int64_t capacity, void *memory) {

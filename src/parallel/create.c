@@ -50,9 +50,13 @@ static moe_status select_kernels(const moe_desc *desc, const moe_device *device,
     MOE_TRY(moe_model_read(desc, device, &model));
     if ((unsigned)asked->combine > MOE_ALL_TO_ALL)
         return MOE_FAIL(MOE_INVALID, "combine is %d, which is no moe_combine", asked->combine);
-    if ((int64_t)model.desc.tp_size * model.desc.ep_size > UINT16_MAX + 1)
-        return MOE_FAIL(MOE_INVALID, "tp_size is %d and ep_size %d, which makes over 65536 ranks",
-                        model.desc.tp_size, model.desc.ep_size);
+    /* With all-to-all, a round has room for at least one token of each rank. */
+    const int64_t most_ranks = asked->combine == MOE_ALL_TO_ALL
+                                   ? moe_min(MOE_ROUND_ROWS, moe_most_pass_tokens(&model.desc))
+                                   : UINT16_MAX + 1;
+    if ((int64_t)model.desc.tp_size * model.desc.ep_size > most_ranks)
+        return MOE_FAIL(MOE_INVALID, "tp_size is %d and ep_size %d, which makes over %lld ranks",
+                        model.desc.tp_size, model.desc.ep_size, (long long)most_ranks);
     MOE_TRY(reshape_banks(p, &model));
     MOE_TRY(moe_select_for(&model, &p->selection));
     if (asked->placement)
