@@ -21,3 +21,9 @@ foreach(name safetensors config layouts)
   target_compile_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
   target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
 endforeach()
+
+# One target for the chosen tests, since make would build a list of them one after another.
+add_custom_target(programs)
+foreach(name ${PROGRAMS})
+  add_dependencies(programs ${name})
+endforeach()
