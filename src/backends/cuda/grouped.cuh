@@ -171,18 +171,19 @@ MOE_DEVICE void bring_tokens(const moe_grouped_params &p, Ring ring, GroupedCont
     }
 }
 
-// Calls body with the narrowest width above Fewer that holds `rows`, up to Most. Widths are 8, then
-// multiples of 16, and of 8 again from 96 on, where the tensor cores are the limit.
-template <int Fewer, int Most, class Body>
+// Calls body with the narrowest width above Fewer that holds `rows`, up to Most. Widths are
+// multiples of 8 where the tensor cores are the limit (if `Fine`, and from 96 on), else 8 or
+// multiples of 16.
+template <int Fewer, int Most, bool Fine, class Body>
 MOE_DEVICE void with_width(int rows, Body body) {
-    constexpr int middle = (Fewer + Most) / 2, grain = middle < 16 || middle >= 96 ? 8 : 16;
+    constexpr int middle = (Fewer + Most) / 2, grain = Fine || middle < 16 || middle >= 96 ? 8 : 16;
     constexpr int split = middle / grain * grain;
     if constexpr (split <= Fewer)
         body(std::integral_constant<int, Most>());
     else if (rows <= split)
-        with_width<Fewer, split>(rows, body);
+        with_width<Fewer, split, Fine>(rows, body);
     else
-        with_width<split, Most>(rows, body);
+        with_width<split, Most, Fine>(rows, body);
 }
 
 template <class Engine, class Codec>
@@ -228,7 +229,7 @@ class Consumer {
         float sums[2][Most / 2] = {};
         do {
             const float fixed = fixed_scale();
-            with_width<Fewer, Most>(rows, [&](auto width) {
+            with_width<Fewer, Most, Most == narrow>(rows, [&](auto width) {
                 multiply(width, Segment{gemm, 0, 0, layout.gemm[gemm].steps}, sums);
             });
             const Task done = task();
