@@ -19,6 +19,17 @@ MOE_DEVICE void add(float (&sums)[8], const Halves<8> &y, moe_dtype dtype, float
         sums[i] = fmaf(weight, values[i], sums[i]);
 }
 
+// Forgets the four lines that a warp has read of each of its lanes' rows. No other warp reads them.
+MOE_DEVICE void discard_rows(const moe_combine_params &p, int own_row, int first_col) {
+    const int col = first_col + lane_id() % 4 * 64;
+    __syncwarp();
+    for (int first = 0; first < p.slots.top_k; first += 8) {
+        const int row = __shfl_sync(all_lanes, own_row, first + lane_id() / 4);
+        if (row >= 0 && col < p.states.width)
+            discard_line(p.y + int64_t{row} * p.y_bytes + 2 * col);
+    }
+}
+
 // A warp takes 256 columns of a token.
 __global__ void __launch_bounds__(MOE_HELPER_THREADS)
     combine(const __grid_constant__ moe_combine_params p) {
@@ -58,6 +69,8 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS)
             shared_weight(p.gate_logits, token));
     store_columns(p.states.output, token, p.states.width, col,
                   Halves<8>::pack(p.states.dtype, sums));
+    if (p.discards)
+        discard_rows(p, own_row, col - lane * 8);
 }
 
 } // namespace

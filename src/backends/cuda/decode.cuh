@@ -272,6 +272,8 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
     const int warp = warp_id();
     let_successor_start();
     prefetch_inputs(p);
+    if (warp == first_stager && p.prefetch.bytes)
+        Engine::prefetch(p.prefetch.first + blockIdx.x * p.prefetch.stride, p.prefetch.bytes);
     control.ring.init(p.ring.stages, warp_arrivals);
     control.landed.init(p.ring.stages, Engine::fetch_arrivals);
     control.queue.init(consumer_warps + stagers);

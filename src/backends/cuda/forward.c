@@ -1,6 +1,6 @@
 /* The launches of a pass:
  *
- *     a few tokens     [router] [decode: shared] decode
+ *     a few tokens     [router] decode [decode: shared]
  *     more             [router] route dispatch [dispatch: shared] [grouped: shared] grouped combine
  */
 #include "backends/cuda/launch.h"
@@ -117,8 +117,9 @@ static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank 
         .positions = shared ? 1 : r->model->desc.top_k + joined,
         .heads = {b->heads[0], b->heads[1]},
         .tails = {b->tails[0], b->tails[1]},
-        .addend = !shared && !joined && r->model->shared.experts ? b->shared_sums : NULL,
-        .sums = shared ? b->shared_sums : NULL,
+        .addend = shared ? b->routed_sums : NULL,
+        .sums = !shared && !joined && r->model->shared.experts ? b->routed_sums : NULL,
+        .prefetch = moe_decode_prefetch(&r->model->shared, device->multiprocessors, shared),
         .counters = r->counters,
     };
     params.choice.gate_logits = b->gate_logits;
@@ -230,6 +231,7 @@ static moe_status forward_grouped(const run *r, moe_engine engine) {
         .gate_logits = b->gate_logits,
         .counters = r->counters,
         .experts = model->routed.experts,
+        .discards = moe_worth_discarding(&b->routed.rows),
     };
     const int64_t warps = r->states.tokens * moe_ceil_div(r->states.width, 256);
     return moe_launch(&r->on, "moekit.combine", moe_combine_kernel,
@@ -244,9 +246,10 @@ static moe_status forward(moe_engine engine, const moe_model *model, const moe_p
     if (!decode || !model->routed.width)
         return forward_grouped(&r, engine);
     const bool joined = shared_joins_routed(model);
-    if (model->shared.experts && !joined)
-        MOE_TRY(launch_decode(&r, engine, &model->shared, false));
-    return launch_decode(&r, engine, &model->routed, joined);
+    MOE_TRY(launch_decode(&r, engine, &model->routed, joined));
+    /* Last, so that both launches can fetch its weights while they start. */
+    return model->shared.experts && !joined ? launch_decode(&r, engine, &model->shared, false)
+                                            : MOE_OK;
 }
 
 moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass) {

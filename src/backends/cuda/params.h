@@ -184,7 +184,15 @@ typedef struct moe_combine_params {
     const float *gate_logits;
     moe_counters *counters;
     int32_t experts;
+    bool discards; /* y, once it has been read */
 } moe_combine_params;
+
+/* Block b asks L2 for `bytes` at first + b x stride. */
+typedef struct moe_prefetch {
+    const uint8_t *first;
+    int64_t stride;
+    uint32_t bytes;
+} moe_prefetch;
 
 typedef struct moe_decode_params {
     moe_gpu_bank bank;
@@ -199,6 +207,8 @@ typedef struct moe_decode_params {
     float *heads[2], *tails[2];
     const float *addend; /* or NULL: [T, H], added to the output */
     float *sums;         /* or NULL: [T, H], written instead of the output */
+    /* Of the shared expert, whose weights are the only ones known to be needed before routing. */
+    moe_prefetch prefetch;
     moe_counters *counters;
 } moe_decode_params;
 

@@ -70,6 +70,25 @@ int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape 
     return (int32_t)moe_min(ring->stages, moe_max(stages, 1 + long_run));
 }
 
+/* A round is about what memory delivers while a launch starts and routes. */
+moe_prefetch moe_decode_prefetch(const moe_bank *bank, int32_t blocks, int32_t nth) {
+    const int64_t round = 64LL * 1024;
+    const moe_gpu_layout layout = moe_gpu_layout_of(bank);
+    const moe_gemm_layout *up = &layout.gemm[MOE_GEMM_UP];
+    const int64_t share = (int64_t)up->pairs * up->steps * layout.step_bytes / blocks / 128 * 128;
+    if (!bank->experts || share <= nth * round)
+        return (moe_prefetch){0};
+    return (moe_prefetch){bank->packed + up->codes + nth * round, share,
+                          (uint32_t)moe_min(round, share - nth * round)};
+}
+
+/* Writing y back to memory costs over twice what reading as many bytes does, and is wasted. Saying
+ * so takes an instruction for each line, which pays while much of y is still in L2. */
+bool moe_worth_discarding(const moe_rows *rows) {
+    const int64_t bytes = (int64_t)rows->capacity * rows->y_bytes;
+    return bytes >= 1 << 20 && bytes <= 96 << 20;
+}
+
 static moe_preparation preparation_of(const moe_bank *bank, const moe_gpu_layout *layout) {
     if (bank->weight_on_input || layout->input_order >= 0)
         return MOE_PREPARE_SLOTS;
@@ -122,7 +141,7 @@ static void place_decode(const moe_model *model, size_t tokens, moe_buffers *b, 
         b->tails[gemm] =
             moe_arena_take(arena, tokens * (size_t)model->device.multiprocessors * tile_bytes);
     }
-    b->shared_sums = moe_arena_take(arena, tokens * sums[MOE_GEMM_DOWN] * tile_bytes);
+    b->routed_sums = moe_arena_take(arena, tokens * sums[MOE_GEMM_DOWN] * tile_bytes);
 }
 
 moe_buffers moe_buffers_for(const moe_model *model, int64_t tokens, void *workspace) {

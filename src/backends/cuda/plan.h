@@ -23,6 +23,11 @@ moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes);
 int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape *ring,
                              int32_t slots, int32_t blocks);
 
+/* Round `nth` of asking for the first product's weights of a bank's first expert. */
+moe_prefetch moe_decode_prefetch(const moe_bank *bank, int32_t blocks, int32_t nth);
+
+bool moe_worth_discarding(const moe_rows *rows);
+
 /* A bank's part of the grouped path's workspace. */
 typedef struct moe_bank_buffers {
     moe_rows rows;
@@ -34,7 +39,7 @@ typedef struct moe_bank_buffers {
 /* The workspace. The decode and grouped paths share all but the logits. */
 typedef struct moe_buffers {
     float *logits, *gate_logits;
-    float *heads[2], *tails[2], *shared_sums;
+    float *heads[2], *tails[2], *routed_sums;
     moe_slots slots;
     moe_bank_buffers routed, shared;
     size_t bytes;

@@ -180,6 +180,11 @@ MOE_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// Lets L2 forget an aligned line of 128 bytes, whose contents become undefined.
+MOE_DEVICE void discard_line(const void *line) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 // Safe before wait_for_predecessor, since L2 is coherent.
 MOE_DEVICE void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -92,6 +92,12 @@ __global__ void __launch_bounds__(MOE_ROUTER_THREADS, 1)
 #pragma unroll
     for (int n = 0; n < N; n++)
         lines[n] = weight_line(p, first_expert + 8 * n + row);
+    // The weights do not come from the kernel before, so they can be on their way while it ends.
+    const int line_bytes = blockIdx.y ? 0 : p.states.width * moe_dtype_size(p.dtype);
+#pragma unroll
+    for (int n = 0; n < N; n++)
+        for (int byte = (warp * 4 + part) * 128; byte < line_bytes; byte += warps * 4 * 128)
+            prefetch_line(static_cast<const uint8_t *>(lines[n]) + byte);
     let_successor_start();
     wait_for_predecessor();
 
