@@ -45,7 +45,7 @@ int32_t moe_gpu_code_arch(int32_t arch);
 /* The routing that the decode kernel does for itself: all of it. */
 extern const moe_fused_routing moe_gpu_fused_routing;
 
-#ifdef MOE_CUDA_ARCHS
+/* Only in a build with CUDA. */
 moe_status moe_gpu_load(moe_engine engine, const moe_model *model);
 moe_status moe_gpu_pack(const moe_bank *bank, const moe_expert_views *views, uint8_t *packed,
                         void *stream);
@@ -56,6 +56,5 @@ moe_status moe_gpu_normalize(const moe_model *model, const moe_rms_norm *norm, v
 moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass);
 /* In one launch, whether or not that is the faster way. */
 moe_status moe_gpu_decode(moe_engine engine, const moe_model *model, const moe_pass *pass);
-#endif
 
 #endif
