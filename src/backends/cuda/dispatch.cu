@@ -17,6 +17,13 @@ struct Starts {
     int2 of_warp[warps];
 };
 
+MOE_DEVICE int tiles_for(const moe_rows &shape, uint32_t rows) {
+    const uint32_t fewest = (rows + shape.tile_rows - 1) / shape.tile_rows;
+    if (fewest <= 2 || !shape.full_rows)
+        return fewest;
+    return (rows - 2 * shape.tile_rows - 1) / shape.full_rows + 3;
+}
+
 MOE_DEVICE void scan(const moe_dispatch_params &p, Starts &starts) {
     constexpr int each = MOE_MAX_EXPERTS / threads;
     int rows[each], tiles[each];
@@ -30,7 +37,7 @@ MOE_DEVICE void scan(const moe_dispatch_params &p, Starts &starts) {
     }
 #pragma unroll
     for (int i = 0; i < each; i++) {
-        tiles[i] = (rows[i] + p.rows.tile_rows - 1U) / p.rows.tile_rows;
+        tiles[i] = tiles_for(p.rows, rows[i]);
         own.x += rows[i], own.y += tiles[i];
     }
     int2 sum = own;
@@ -65,10 +72,15 @@ MOE_DEVICE moe_token_tile make_tile(const moe_dispatch_params &p, const Starts &
     const int rows = starts.rows[expert + 1] - starts.rows[expert];
     const int tiles = starts.tiles[expert + 1] - starts.tiles[expert];
     const int nth = index - starts.tiles[expert];
-    const int each =
-        p.rows.full_tiles ? p.rows.tile_rows : ((rows + tiles - 1) / tiles + 7) / 8 * 8;
+    const int each = p.rows.full_rows ? p.rows.full_rows : ((rows + tiles - 1) / tiles + 7) / 8 * 8;
+    // The tile before the last takes what that cannot hold.
+    const auto start = [&](int n) {
+        return n == tiles       ? rows
+               : n == tiles - 1 ? max(n * each, rows - p.rows.tile_rows)
+                                : n * each;
+    };
     const int rank = nth % largest_team;
-    return {expert, starts.rows[expert] + nth * each, min(each, rows - nth * each),
+    return {expert, starts.rows[expert] + start(nth), start(nth + 1) - start(nth),
             static_cast<int16_t>(rank),
             static_cast<int16_t>(min(largest_team, tiles - nth + rank))};
 }

@@ -80,11 +80,11 @@ static moe_status launch_route(const run *r, moe_slots slots) {
         if (buffers[i]->token_row_bytes)
             params.converted[params.conversions++] = (moe_token_rows){
                 moe_gpu_bank_of(banks[i]), buffers[i]->token_rows, buffers[i]->token_row_bytes};
-    const int64_t warps =
-        r->states.tokens * (1 + params.conversions * moe_ceil_div(r->states.width, MOE_SPAN));
-    return moe_launch(&r->on, "moekit.route", moe_route_kernel,
-                      moe_extent(moe_ceil_div(warps, WARPS), 1), MOE_ROUTE_THREADS,
-                      WARPS * moe_routing_bytes(r->model->desc.num_experts), &params);
+    const int64_t blocks = moe_ceil_div(r->states.tokens, WARPS) *
+                           (1 + params.conversions * moe_ceil_div(r->states.width, MOE_SPAN));
+    return moe_launch(&r->on, "moekit.route", moe_route_kernel, moe_extent(blocks, 1),
+                      MOE_ROUTE_THREADS, WARPS * moe_routing_bytes(r->model->desc.num_experts),
+                      &params);
 }
 
 moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass) {
@@ -153,9 +153,13 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
     const int64_t mean_rows = p.rows.capacity / (shared ? 1 : model->desc.num_experts);
     if (buffers->preparation == MOE_PREPARE_NOTHING)
         p.rows.input = r->call->hidden;
+    /* Rows beyond full_rows save a pass over the weights, which counts where there are few. */
+    const bool long_experts = kernels->full_rows && mean_rows >= 4LL * kernels->full_rows;
     p.rows.tile_rows =
-        moe_tile_rows(layout, mean_rows, r->states.tokens, kernels->tile_rows, ring_bytes);
-    p.rows.full_tiles = p.rows.tile_rows > kernels->swapped_rows;
+        moe_tile_rows(layout, mean_rows, r->states.tokens,
+                      long_experts ? kernels->full_rows : kernels->tile_rows, ring_bytes);
+    if (p.rows.tile_rows > kernels->swapped_rows)
+        p.rows.full_rows = (int32_t)moe_min(p.rows.tile_rows, kernels->full_rows);
     p.ring = moe_grouped_ring(layout, p.rows.tile_rows, mean_rows, ring_bytes);
     p.lookahead = 32 * 1024 / layout->step_bytes;
     p.prefetch_bytes = mean_rows >= 2 ? 256 * 1024 : 0;

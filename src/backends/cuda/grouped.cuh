@@ -214,6 +214,10 @@ class Consumer {
         copy.gemm = gemm, copy.rows = rows;
         return copy;
     }
+    MOE_DEVICE Maxima &maxima() const {
+        return *reinterpret_cast<Maxima *>(reinterpret_cast<uint8_t *>(&control) +
+                                           MOE_GROUPED_CONTROL);
+    }
     MOE_DEVICE float fixed_scale() const {
         return Codec::fp8 ? static_scale(p.bank, task().expert, MOE_GEMM_DOWN) : 0.0f;
     }
@@ -222,8 +226,6 @@ class Consumer {
     // array of sums, and so one copy of the epilogue; others are free to use its registers.
     template <int Fewer, int Most, class Multiply>
     MOE_DEVICE void run_swapped(Multiply multiply) {
-        Maxima &maxima = *reinterpret_cast<Maxima *>(reinterpret_cast<uint8_t *>(&control) +
-                                                     MOE_GROUPED_CONTROL);
         if (rows <= Fewer || rows > Most)
             return;
         float sums[2][Most / 2] = {};
@@ -238,7 +240,7 @@ class Consumer {
             const Epilogue<Codec, Most / 2> epilogue(p, done, seat, sums);
             epilogue.apply(terms);
             if (gemm == MOE_GEMM_UP)
-                epilogue.finish_up(maxima, fixed);
+                epilogue.finish_up(maxima(), fixed);
             else
                 epilogue.finish_down();
             finish();
@@ -261,7 +263,7 @@ class Consumer {
             });
             if constexpr (swapped < most)
                 for (; rows > swapped; finish())
-                    typename Engine::Tall(p, task()).run(ring, fixed_scale());
+                    typename Engine::Tall(p, task()).run(ring, seat, maxima(), fixed_scale());
         }
     }
 };
@@ -289,10 +291,10 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
     let_successor_start();
 
     if (warp < consumer_warps) {
-        Engine::take_registers();
+        Engine::template take_registers<Codec>();
         Consumer<Engine, Codec>(p, control, ring).run();
     } else {
-        Engine::give_registers();
+        Engine::template give_registers<Codec>();
         if (warp == deciding_warp)
             decide<Engine>(p, ring, control);
         else if (warp == publishing_warp)

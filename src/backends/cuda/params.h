@@ -87,7 +87,9 @@ typedef struct __attribute__((aligned(16))) moe_token_tile {
 typedef struct moe_rows {
     int32_t capacity;
     int32_t tile_rows; /* the most in a token tile */
-    bool full_tiles;   /* an expert fills all its tiles but the last, rather than sharing evenly */
+    /* If not 0, tiles get this many rather than even shares. An expert's last may have fewer, or
+     * its last two may have more. */
+    int32_t full_rows;
     moe_token_tile *tiles;
     uint32_t *tile_count, *ticket;
     uint32_t *tiles_done; /* for each token tile, its finished tiles of the first product */
@@ -215,8 +217,9 @@ typedef struct moe_decode_params {
 /* A codec's kernels in one back end. */
 typedef struct moe_gemm_kernels {
     const void *grouped, *decode;
-    int32_t tile_rows;    /* the most tokens in a tile that its registers allow */
-    int32_t swapped_rows; /* a tile with more costs as much as a full one */
+    int32_t tile_rows; /* the most tokens in a tile that its registers allow */
+    /* A tile with more than swapped_rows costs as much as one with full_rows, if that is not 0. */
+    int32_t swapped_rows, full_rows;
 } moe_gemm_kernels;
 
 extern const void *const moe_pack_kernel, *const moe_route_kernel;

@@ -205,14 +205,15 @@ MOE_DEVICE float2 block_scales(const Ring &ring, uint32_t stage, const moe_gpu_l
 // here in F32, times its weight and token scales.
 template <int N, int Size>
 MOE_DEVICE void promote(const Ring &ring, const moe_gpu_layout &layout, const Seat &seat, int block,
-                        const float (&step)[N / 2], float (&sums)[Size]) {
+                        const float (&step)[N / 2], float (&sums)[Size], int first_token = 0) {
     const uint32_t stage = ring.stage();
     const float2 both = block_scales(ring, stage, layout, seat.pair);
     const float weight_scale = block ? both.y : both.x;
 #pragma unroll
     for (int first = 0; first < N / 2; first += 8) {
         float scales[4];
-        load_shared_floats(stage + ring.shape.token_scales + seat.column() * 16 + first * 8,
+        load_shared_floats(stage + ring.shape.token_scales + seat.column() * 16 + first * 8 +
+                               first_token * 4,
                            scales);
 #pragma unroll
         for (int i = 0; i < 8 && first + i < N / 2; i++)

@@ -21,23 +21,25 @@ MOE_DEVICE void route_token(const moe_route_params &p, int token, void *scratch)
         p.slots.expert[slot] = expert, p.slots.weight[slot] = weight, p.slots.rank[slot] = rank;
 }
 
-// A warp for each token, then one for each span of each token to convert.
+// For each token, a warp routes it and one converts each span. Mixed like that, routing's
+// arithmetic hides under the conversion's loads.
 __global__ void __launch_bounds__(MOE_ROUTE_THREADS)
     route(const __grid_constant__ moe_route_params p) {
     extern __shared__ __align__(16) uint8_t scratch[];
-    const uint32_t warp = warp_id(), item = blockIdx.x * warps + warp, tokens = p.states.tokens;
     const uint32_t spans = (p.states.width + MOE_SPAN - 1) / MOE_SPAN;
-    const uint32_t row = (item - tokens) / spans, span = (item - tokens) % spans,
-                   token = row % tokens;
+    const uint32_t warp = warp_id(), parts = 1 + p.conversions * spans;
+    const uint32_t token = blockIdx.x / parts * warps + warp, part = blockIdx.x % parts;
     let_successor_start();
-    if (item < tokens)
-        Picker(p.choice, item).prefetch();
+    if (token < p.states.tokens && part == 0)
+        Picker(p.choice, token).prefetch();
     wait_for_predecessor();
-    if (item < tokens) {
-        route_token(p, item, scratch + warp * moe_routing_bytes(p.choice.routing.experts));
-    } else if (row / tokens < p.conversions) {
-        const moe_token_rows &to = p.converted[row / tokens];
-        convert(to.bank, p.states, token, span * MOE_SPAN, 0, 1.0f,
+    if (token >= p.states.tokens)
+        return;
+    if (part == 0) {
+        route_token(p, token, scratch + warp * moe_routing_bytes(p.choice.routing.experts));
+    } else {
+        const moe_token_rows &to = p.converted[(part - 1) / spans];
+        convert(to.bank, p.states, token, (part - 1) % spans * MOE_SPAN, 0, 1.0f,
                 to.rows + int64_t{token} * to.row_bytes);
     }
 }

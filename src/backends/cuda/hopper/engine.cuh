@@ -129,9 +129,9 @@ class Hopper {
     }
 
   public:
-    // What 224 registers hold, beside FP8's partial sums or two blocks' fragments and scales.
+    // What a consumer's registers hold, beside FP8's partial sums or two blocks' fragments and scales.
     template <class Codec>
-    static constexpr int tile_rows = Codec::fp8       ? 128
+    static constexpr int tile_rows = Codec::fp8       ? TallFp8::most_rows
                                      : Codec::wide    ? 144
                                      : Codec::expands ? 160
                                                       : 192;
@@ -139,13 +139,17 @@ class Hopper {
     template <class Codec>
     static constexpr int swapped_rows = Codec::fp8 ? 64 : tile_rows<Codec>;
     using Tall = TallFp8;
+    template <class Codec>
+    static constexpr int full_rows = Codec::fp8 ? TallFp8::full_rows : 0;
     static constexpr int fetch_arrivals = 1;
 
+    template <class Codec>
     static MOE_DEVICE void take_registers() {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Codec::fp8 ? 232 : 224));
     }
+    template <class Codec>
     static MOE_DEVICE void give_registers() {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Codec::fp8 ? 40 : 56));
     }
 
     static MOE_DEVICE void order_with_engine() {

@@ -4,6 +4,9 @@
 // A thread then holds two tokens rather than many, so promotion needs no loads and no extra
 // multiplies, and a token's largest activation is two shuffles away. Every sum goes through the
 // same operations as in a swapped tile.
+//
+// A few tokens beyond those 128 ride along as a swapped tile on the same stages. As a task of their
+// own they would bring all the weights through L2 again, and L2 is what limits these tiles.
 #pragma once
 
 #include "backends/cuda/epilogue.cuh"
@@ -12,12 +15,16 @@
 namespace moe {
 
 class TallFp8 {
+  public:
+    static constexpr int full_rows = 128, riders = 16, most_rows = full_rows + riders;
+
+  private:
     const moe_grouped_params &p;
     const moe_gpu_layout &layout = p.bank.layout;
     const Task &task;
     // The thread's tokens are this one and the eighth after it.
     const int token = threadIdx.x / 32 * 16 + lane_id() / 4, column = lane_id() % 4;
-    float sums[2][64];
+    float sums[2][64], rider_sums[2][riders / 2];
 
     // Row `upper` of `block` in quad 8 w + 2 column + c of a pair, for the thread's token u.
     MOE_DEVICE float &sum(int pair, int u, int w, int c, int block, int upper) {
@@ -51,11 +58,46 @@ class TallFp8 {
                 __fmul_rn(tokens[i % 2], i / 2 % 2 ? blocks[i / 4].y : blocks[i / 4].x);
     }
 
+    MOE_DEVICE void multiply_riders(const Ring &ring, const Seat &seat) {
+        float partial[2][riders / 2] = {};
+        const uint32_t b =
+            descriptor(ring.stage() + ring.shape.tokens + full_rows * MOE_STEP_BYTES);
+        pin<riders / 2>(partial[0]), pin<riders / 2>(partial[1]);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int block = i / 4, j = i % 4;
+            const uint32_t a =
+                descriptor(ring.stage() + (2 * seat.pair + block) * Fp8::step_bytes / 2);
+            Wgmma<riders>::issue<Operands::e4m3>(partial[block], j, b + j * descriptor_step,
+                                                 a + j * descriptor_step);
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin<riders / 2>(partial[0]), pin<riders / 2>(partial[1]);
+#pragma unroll
+        for (int block = 0; block < 2; block++)
+            promote<riders>(ring, layout, seat, block, partial[block], rider_sums[block],
+                            full_rows);
+    }
+
+    MOE_DEVICE void finish_riders(const Ring &ring, const Seat &seat, Maxima &maxima, float fixed) {
+        Task own = task;
+        own.first_row += full_rows, own.rows -= full_rows;
+        const Epilogue<Fp8, riders / 2> epilogue(p, own, seat, rider_sums);
+        epilogue.apply(RowTerms(ring, layout, seat.pair, seat.quad()));
+        if (task.gemm == MOE_GEMM_UP)
+            epilogue.finish_up(maxima, fixed);
+        else
+            epilogue.finish_down();
+    }
+
     // Leaves the last stage held.
-    MOE_DEVICE void multiply(Ring &ring) {
+    MOE_DEVICE void multiply(Ring &ring, const Seat &seat) {
         const int steps = layout.gemm[task.gemm].steps, first_token = warp_id() / 4 * 64;
         float partial[64] = {};
-        clear<128>(sums);
+        clear<full_rows>(sums);
+        clear<riders>(rider_sums);
         const bool gathered = task.gemm == MOE_GEMM_UP;
         const uint32_t own_scales = ring.shape.token_scales + token_scale_offset(token);
         wait_for_stage(ring, gathered);
@@ -64,6 +106,8 @@ class TallFp8 {
         for (int step = 0; step < steps; step++) {
             const uint32_t stage = ring.stage(), empty = ring.empty();
             const uint32_t a = descriptor(stage + ring.shape.tokens + first_token * MOE_STEP_BYTES);
+            if (task.rows > full_rows)
+                multiply_riders(ring, seat);
             float scales[2][2][2]; // by pair, block and token
 #pragma unroll
             for (int pair = 0; pair < 2; pair++) {
@@ -186,8 +230,10 @@ class TallFp8 {
   public:
     MOE_DEVICE TallFp8(const moe_grouped_params &params, const Task &t) : p(params), task(t) {}
 
-    MOE_DEVICE void run(Ring &ring, float fixed_scale) {
-        multiply(ring);
+    MOE_DEVICE void run(Ring &ring, const Seat &seat, Maxima &maxima, float fixed_scale) {
+        multiply(ring, seat);
+        if (task.rows > full_rows)
+            finish_riders(ring, seat, maxima, fixed_scale);
         apply_terms(ring);
         if (task.gemm == MOE_GEMM_UP)
             finish_up(fixed_scale);

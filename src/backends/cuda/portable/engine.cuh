@@ -21,9 +21,13 @@ class Portable {
                                                       : 96;
     template <class Codec>
     static constexpr int swapped_rows = tile_rows<Codec>;
+    template <class Codec>
+    static constexpr int full_rows = 0;
     static constexpr int fetch_arrivals = 32;
 
+    template <class Codec>
     static MOE_DEVICE void take_registers() {}
+    template <class Codec>
     static MOE_DEVICE void give_registers() {}
     static MOE_DEVICE void order_with_engine() {}
     static MOE_DEVICE void before_fetch_rows() {}
