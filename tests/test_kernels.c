@@ -168,12 +168,17 @@ static void sweep_rows(pool *p, const walk *w, bool mixed) {
     free(picks);
 }
 
+/* A GPU's FP8 tiles change form with their rows, and each form has an ungated epilogue too. */
 static void rows_per_expert(void) {
-    for (int e = 0; e < MAIN_ENCODINGS; e++) {
+    static const int ungated[] = {MOE_FORMAT_FP8_TENSOR, MOE_FORMAT_FP8_BLOCK};
+    for (int i = 0; i < MAIN_ENCODINGS + (on_gpu() ? MOE_COUNT(ungated) : 0); i++) {
+        const int e = i < MAIN_ENCODINGS ? i : ungated[i - MAIN_ENCODINGS];
         moe_desc desc = on_gpu() ? plain_layer(256, 192, SWEPT_EXPERTS, 1)
                                  : plain_layer(64, 64, SWEPT_EXPERTS, 1);
         desc.weights = encodings[e];
         desc.dtype = e % 3 == 1 ? MOE_F16 : MOE_BF16;
+        desc.activation = i < MAIN_ENCODINGS ? MOE_SWIGLU : MOE_RELU2;
+        desc.expert_bias = i >= MAIN_ENCODINGS;
         pool p = pool_create(&desc, SWEPT_EXPERTS * TOKENS_PER_EXPERT);
         for (int32_t t = 0; t < p.count; t++)
             p.ids[t] = t % SWEPT_EXPERTS;
