@@ -35,7 +35,9 @@ def runner(block, x):
 def blocks_match_one(w, combine, spread):
     parallel = Parallel(dist.group.WORLD, combine=combine, count_tokens=True, **spread)
     block, whole = w.block(parallel=parallel), w.block()
-    assert next(block.buffers()).nbytes < 0.8 * next(whole.buffers()).nbytes
+    # A GPU pads half of so narrow an expert to its whole width.
+    if DEVICE == "cpu" or parallel.tensor_parallel_size == 1:
+        assert next(block.buffers()).nbytes < 0.8 * next(whole.buffers()).nbytes
     own = combine == "all_to_all"
     for counts in ((3, 0), (20, 37)) if own else ((3, 3), (37, 37)):
         x = w.random(2, max(counts), H)[RANK if own else 0, : counts[RANK]].clone()
