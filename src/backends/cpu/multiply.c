@@ -4,7 +4,10 @@
 #include <stdalign.h>
 
 enum {
-    STREAM_DISTANCE = 4096, /* in bytes, by which prefetches lead the weights in use */
+    /* Bytes by which prefetches lead the weights in use: past a chunk that stays in cache, and in a
+     * stream, which goes through them much faster. */
+    CHUNK_LEAD = 4096,
+    STREAM_LEAD = 12288,
     /* Decoding in every tile is cheaper than storing the result and loading it back, up to about
      * this many rows; or two tiles, if decoding makes them shorter. */
     MOST_DECODING_ROWS = 48,
@@ -22,7 +25,6 @@ static moe_cpu_tile tile_at(const moe_cpu_matrix *m, const uint8_t *expert, int6
         .left_in_group = m->group - first % m->group,
         .input = {input->values + first * input->rows * value_bytes,
                   input->blocks + first / m->block * input->rows, input->rows},
-        .ahead = words + STREAM_DISTANCE,
         .ahead_bytes = (int32_t)moe_cpu_code_bytes(m, columns),
     };
 }
@@ -62,8 +64,7 @@ void moe_cpu_multiply(const moe_cpu_matrix *m, const uint8_t *expert, int64_t pa
         moe_cpu_tile tile =
             tile_at(m, expert, panel, input, first, (int32_t)moe_min(chunk, m->columns - first));
         tile.totals = totals;
-        if (!streams)
-            tile.ahead += tile.ahead_bytes;
+        tile.ahead = tile.words + (streams ? STREAM_LEAD : CHUNK_LEAD + tile.ahead_bytes);
         if (expands) {
             engine->expand(&tile, expanded);
             tile.words = expanded;
