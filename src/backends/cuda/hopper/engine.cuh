@@ -129,7 +129,8 @@ class Hopper {
     }
 
   public:
-    // What a consumer's registers hold, beside FP8's partial sums or two blocks' fragments and scales.
+    // What a consumer's registers hold, beside FP8's partial sums or two blocks' fragments and
+    // scales.
     template <class Codec>
     static constexpr int tile_rows = Codec::fp8       ? TallFp8::most_rows
                                      : Codec::wide    ? 144
