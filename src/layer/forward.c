@@ -183,6 +183,25 @@ moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64
     return c;
 }
 
+void moe_keep_routing(moe_call *call, int32_t *ids, float *weights) {
+    if (call->entry == MOE_FROM_IDS)
+        return;
+    call->ids_out = call->ids_out ? call->ids_out : ids;
+    call->weights_out = call->weights_out ? call->weights_out : weights;
+}
+
+moe_call moe_call_from_ids(moe_call call, const int32_t *ids, const void *weights,
+                           moe_dtype weights_dtype) {
+    call.entry = MOE_FROM_IDS;
+    call.ids = ids;
+    call.ids_dtype = MOE_I32;
+    call.weights = weights;
+    call.weights_dtype = weights_dtype;
+    call.logits = call.ids_out = NULL;
+    call.weights_out = NULL;
+    return call;
+}
+
 /* Runs `kernel`, or without one the routing alone. */
 static moe_status run_pass(const moe_layer *layer, const moe_kernel *kernel, const moe_pass *pass) {
     const moe_model *model = &layer->chosen.model;
@@ -200,8 +219,7 @@ static moe_status run(const moe_layer *layer, const moe_call *call, const moe_ke
     int64_t step = kernel && kernel->monolithic ? kernel->monolithic->max_tokens
                                                 : moe_most_pass_tokens(&model->desc);
     MOE_TRY(pass_tokens(layer, call->workspace_size, moe_min(call->tokens, step), &step));
-    /* Even passes, so that the last is not a sliver that reads all the weights again. */
-    step = moe_ceil_div(call->tokens, moe_ceil_div(call->tokens, step));
+    step = moe_even_pass(call->tokens, step);
     for (int64_t first = 0; first < call->tokens; first += step) {
         const moe_pass pass = {
             moe_call_slice(model, *call, first, moe_min(step, call->tokens - first)),

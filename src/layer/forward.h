@@ -16,6 +16,19 @@ moe_status moe_call_check_layer(const moe_layer *layer, const moe_call *call, bo
 /* Some of a call's tokens, with the workspace aligned to 256 bytes. */
 moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64_t tokens);
 
+/* Has a call that routes report its choice: to `ids` and `weights`, unless its caller asked too. */
+void moe_keep_routing(moe_call *call, int32_t *ids, float *weights);
+
+/* The same call through the ids entry. */
+moe_call moe_call_from_ids(moe_call call, const int32_t *ids, const void *weights,
+                           moe_dtype weights_dtype);
+
+/* The size of the fewest even passes of at most `most` tokens, so that the last is not a sliver
+ * that reads all the weights again. */
+static inline int64_t moe_even_pass(int64_t tokens, int64_t most) {
+    return moe_ceil_div(tokens, moe_ceil_div(tokens, most));
+}
+
 /* The most that a kernel may be given at once. */
 int64_t moe_most_pass_tokens(const moe_desc *desc);
 

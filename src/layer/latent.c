@@ -7,6 +7,7 @@
  * Without the norm the last line is linear, so each rank projects its own part of the sums. */
 #include "layer/latent.h"
 #include "core/error.h"
+#include "layer/forward.h"
 
 typedef struct buffers {
     int32_t *ids;
@@ -58,19 +59,11 @@ moe_status moe_latent_route(const moe_layer *layer, const moe_pass *pass) {
     return layer->chosen.backend->route(&p.outer, pass);
 }
 
-/* Makes `call` one that runs the routed experts alone, on what the outer model's call chose. */
-static void turn_inward(moe_call *call, const buffers *b) {
-    if (call->entry != MOE_FROM_IDS) {
-        call->ids = call->ids_out;
-        call->weights = call->weights_out;
-        call->ids_dtype = MOE_I32;
-        call->weights_dtype = MOE_F32;
-    }
-    call->entry = MOE_FROM_IDS;
-    call->hidden = b->states;
-    call->output = b->sums;
-    call->logits = call->ids_out = NULL;
-    call->weights_out = NULL;
+moe_status moe_run_outer(const moe_layer *layer, const moe_halves *halves, const moe_pass *pass) {
+    if (halves->outer.shared.experts)
+        return layer->chosen.modular->forward(&halves->outer, pass);
+    return pass->call.entry == MOE_FROM_IDS ? MOE_OK
+                                            : layer->chosen.backend->route(&halves->outer, pass);
 }
 
 moe_status moe_latent_project(const moe_layer *layer, const moe_call *call, int array,
@@ -109,20 +102,16 @@ moe_status moe_latent_forward(const moe_layer *layer, const moe_pass *pass) {
         return kernel->forward(&p.outer, pass);
 
     const buffers b = place(kernel->backend, &p, call->tokens, call->workspace);
-    const bool routes = call->entry != MOE_FROM_IDS;
     moe_pass step = *pass;
     step.call.workspace = b.workspace;
     step.call.workspace_size = b.workspace_size;
-    if (routes) {
-        step.call.ids_out = call->ids_out ? call->ids_out : b.ids;
-        step.call.weights_out = call->weights_out ? call->weights_out : b.weights;
-    }
-    if (p.outer.shared.experts)
-        MOE_TRY(kernel->forward(&p.outer, &step));
-    else if (routes)
-        MOE_TRY(kernel->backend->route(&p.outer, &step));
+    moe_keep_routing(&step.call, b.ids, b.weights);
+    MOE_TRY(moe_run_outer(layer, &p, &step));
     MOE_TRY(moe_latent_project(layer, call, MOE_ROUTER_TO_LATENT, call->hidden, b.states));
-    turn_inward(&step.call, &b);
+    if (call->entry != MOE_FROM_IDS)
+        step.call = moe_call_from_ids(step.call, step.call.ids_out, step.call.weights_out, MOE_F32);
+    step.call.hidden = b.states;
+    step.call.output = b.sums;
     MOE_TRY(kernel->forward(&p.inner, &step));
     MOE_TRY(moe_latent_normalize(layer, call, b.sums));
     return moe_latent_project(layer, call, MOE_ROUTER_FROM_LATENT, b.sums, call->output);

@@ -12,6 +12,9 @@ typedef struct moe_halves {
 
 moe_halves moe_model_split(const moe_model *whole);
 
+/* Routes, unless the call brings ids, and runs any shared expert into the output. */
+moe_status moe_run_outer(const moe_layer *layer, const moe_halves *halves, const moe_pass *pass);
+
 /* `array` is MOE_ROUTER_TO_LATENT, or MOE_ROUTER_FROM_LATENT, which adds to the shared expert's
  * output if there is one. */
 moe_status moe_latent_project(const moe_layer *layer, const moe_call *call, int array,

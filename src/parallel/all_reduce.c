@@ -107,7 +107,7 @@ static moe_status forward(const moe_layer *layer, const moe_call *call) {
         return MOE_OK;
     MOE_TRY(moe_call_check_layer(layer, call, true));
     MOE_TRY(moe_check_workspace(layer, call, call->tokens));
-    const int64_t step = moe_ceil_div(call->tokens, moe_ceil_div(call->tokens, MOE_ROUND_ROWS));
+    const int64_t step = moe_even_pass(call->tokens, MOE_ROUND_ROWS);
     for (int64_t first = 0; first < call->tokens; first += step)
         MOE_TRY(run_round(layer, moe_call_slice(&layer->chosen.model, *call, first,
                                                 moe_min(step, call->tokens - first))));

@@ -76,10 +76,7 @@ static size_t workspace(const moe_layer *layer, int64_t capacity) {
 static moe_status prepare(const exchange_round *r, const moe_pass *pass, const void **states) {
     const moe_layer *layer = r->layer;
     const moe_call *call = &pass->call;
-    if (r->halves.outer.shared.experts)
-        MOE_TRY(layer->chosen.modular->forward(&r->halves.outer, pass));
-    else if (call->entry != MOE_FROM_IDS)
-        MOE_TRY(layer->chosen.backend->route(&r->halves.outer, pass));
+    MOE_TRY(moe_run_outer(layer, &r->halves, pass));
     if (layer->chosen.model.desc.latent_size)
         return moe_latent_project(layer, call, MOE_ROUTER_TO_LATENT, call->hidden, r->own.states);
     if (call->tokens < r->capacity)
@@ -172,7 +169,7 @@ moe_status moe_forward_all_to_all(const moe_layer *layer, const moe_call *call, 
     MOE_TRY(moe_call_check_layer(layer, &c, true));
     MOE_TRY(moe_check_workspace(layer, &c, capacity));
     const int64_t tokens = own == MOE_OK ? c.tokens : 0;
-    const int64_t step = moe_ceil_div(capacity, moe_ceil_div(capacity, most_in_round(layer)));
+    const int64_t step = moe_even_pass(capacity, most_in_round(layer));
     for (int64_t first = 0; first < capacity; first += step) {
         const int64_t done = moe_min(first, tokens), rows = moe_min(step, capacity - first);
         MOE_TRY(run_round(

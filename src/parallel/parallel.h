@@ -65,15 +65,8 @@ moe_status moe_exchange(const moe_collectives *c, const moe_transfer *transfers,
 moe_status moe_all_reduce(const moe_collectives *c, void *values, int64_t count, moe_dtype dtype,
                           void *stream);
 
-/* Has a call that routes report its choice: to `ids` and `weights`, unless its caller asked too. */
-void moe_keep_routing(moe_call *call, int32_t *ids, float *weights);
-
-/* For the ids that such a call brings or reports. It has no receivers yet. */
+/* For the ids that a call brings, or reports after moe_keep_routing. It has no receivers yet. */
 moe_assignment moe_assignment_of(const moe_layer *layer, const moe_call *call);
-
-/* The same call through the ids entry. */
-moe_call moe_call_from_ids(moe_call call, const int32_t *ids, const void *weights,
-                           moe_dtype weights_dtype);
 
 moe_status moe_check_workspace(const moe_layer *layer, const moe_call *call, int64_t tokens);
 

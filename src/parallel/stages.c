@@ -46,13 +46,6 @@ moe_status moe_all_reduce(const moe_collectives *c, void *values, int64_t count,
     return outcome(c, "an all-reduce", c->all_reduce(c, values, count, dtype, stream));
 }
 
-void moe_keep_routing(moe_call *call, int32_t *ids, float *weights) {
-    if (call->entry == MOE_FROM_IDS)
-        return;
-    call->ids_out = call->ids_out ? call->ids_out : ids;
-    call->weights_out = call->weights_out ? call->weights_out : weights;
-}
-
 moe_assignment moe_assignment_of(const moe_layer *layer, const moe_call *call) {
     const moe_desc *desc = &layer->chosen.model.desc;
     const bool given = call->entry == MOE_FROM_IDS;
@@ -70,18 +63,6 @@ moe_assignment moe_assignment_of(const moe_layer *layer, const moe_call *call) {
     if (moe_rank_of(layer)->slots)
         moe_placement_attach(layer, &a);
     return a;
-}
-
-moe_call moe_call_from_ids(moe_call call, const int32_t *ids, const void *weights,
-                           moe_dtype weights_dtype) {
-    call.entry = MOE_FROM_IDS;
-    call.ids = ids;
-    call.ids_dtype = MOE_I32;
-    call.weights = weights;
-    call.weights_dtype = weights_dtype;
-    call.logits = call.ids_out = NULL;
-    call.weights_out = NULL;
-    return call;
 }
 
 moe_status moe_check_workspace(const moe_layer *layer, const moe_call *call, int64_t tokens) {
