@@ -159,15 +159,20 @@ MOE_DEVICE void load_h(const moe_grouped_params &p, Ring &ring, const Task &task
 
 template <class Engine, class Codec>
 MOE_DEVICE void bring_tokens(const moe_grouped_params &p, Ring ring, GroupedControl &control) {
+    constexpr int most = Engine::template tile_rows<Codec>,
+                  full = Engine::template full_rows<Codec>;
     const int thread = threadIdx.x - 32 * first_token_warp;
     for (uint32_t n = 0;; n++) {
         const Task task = control.queue.read(n);
         if (task.gemm < 0)
             return wait_for_copies();
-        if (task.gemm == MOE_GEMM_UP)
-            gather_input<Codec, Engine::template tile_rows<Codec>>(p, ring, task, thread);
-        else
+        // These warps are short of registers, and the usual tile's loop is quicker with fewer rows.
+        if (task.gemm == MOE_GEMM_DOWN)
             load_h<Engine, Codec>(p, ring, task, thread);
+        else if (full && task.rows <= full)
+            gather_input<Codec, full ? full : most>(p, ring, task, thread);
+        else
+            gather_input<Codec, most>(p, ring, task, thread);
     }
 }
 

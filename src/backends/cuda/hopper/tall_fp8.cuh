@@ -93,6 +93,7 @@ class TallFp8 {
     }
 
     // Leaves the last stage held.
+    template <bool Riders>
     MOE_DEVICE void multiply(Ring &ring, const Seat &seat) {
         const int steps = layout.gemm[task.gemm].steps, first_token = warp_id() / 4 * 64;
         float partial[64] = {};
@@ -106,7 +107,7 @@ class TallFp8 {
         for (int step = 0; step < steps; step++) {
             const uint32_t stage = ring.stage(), empty = ring.empty();
             const uint32_t a = descriptor(stage + ring.shape.tokens + first_token * MOE_STEP_BYTES);
-            if (task.rows > full_rows)
+            if constexpr (Riders)
                 multiply_riders(ring, seat);
             float scales[2][2][2]; // by pair, block and token
 #pragma unroll
@@ -231,9 +232,12 @@ class TallFp8 {
     MOE_DEVICE TallFp8(const moe_grouped_params &params, const Task &t) : p(params), task(t) {}
 
     MOE_DEVICE void run(Ring &ring, const Seat &seat, Maxima &maxima, float fixed_scale) {
-        multiply(ring, seat);
-        if (task.rows > full_rows)
+        if (task.rows > full_rows) {
+            multiply<true>(ring, seat);
             finish_riders(ring, seat, maxima, fixed_scale);
+        } else {
+            multiply<false>(ring, seat);
+        }
         apply_terms(ring);
         if (task.gemm == MOE_GEMM_UP)
             finish_up(fixed_scale);
