@@ -25,6 +25,21 @@ extern "C" {
 #define MOE_VERSION "0.1.0"
 #define MOE_API __attribute__((visibility("default")))
 
+/* Only for MOE_*_INIT. In C++, designators need C++20 and warn of the fields that they omit. */
+#ifdef __cplusplus
+#define MOE_INIT_(type, ...)                                                                       \
+    ([] {                                                                                          \
+        type moe_made = {};                                                                        \
+        __VA_ARGS__;                                                                               \
+        return moe_made;                                                                           \
+    }())
+#define MOE_SET_(field, value) static_cast<void>(moe_made.field = (value))
+#else
+#define MOE_INIT_(type, ...)                                                                       \
+    { __VA_ARGS__ }
+#define MOE_SET_(field, value) .field = (value)
+#endif
+
 /* ---- Errors ---- */
 
 typedef enum moe_status {
@@ -174,8 +189,7 @@ typedef struct moe_desc {
     float latent_norm_epsilon;
 } moe_desc;
 
-#define MOE_DESC_INIT                                                                              \
-    { .size = sizeof(moe_desc) }
+#define MOE_DESC_INIT MOE_INIT_(moe_desc, MOE_SET_(size, sizeof(moe_desc)))
 
 /* Validates `desc` and rewrites it in normal form: defaults filled in, ignored fields cleared.
  * Functions that take a description do this to a copy. */
@@ -206,8 +220,7 @@ typedef struct moe_device {
     char name[96];
 } moe_device;
 
-#define MOE_DEVICE_INIT                                                                            \
-    { .size = sizeof(moe_device) }
+#define MOE_DEVICE_INIT MOE_INIT_(moe_device, MOE_SET_(size, sizeof(moe_device)))
 
 /* `name` is "cpu", "cuda", "cuda:N" or "auto" (the current GPU if there is one, else the CPU).
  * An architecture such as "sm90" describes a GPU for moe_explain without needing one. */
@@ -228,8 +241,7 @@ typedef struct moe_verdict {
     char reason[256]; /* why it was chosen or passed over */
 } moe_verdict;
 
-#define MOE_VERDICT_INIT                                                                           \
-    { .size = sizeof(moe_verdict) }
+#define MOE_VERDICT_INIT MOE_INIT_(moe_verdict, MOE_SET_(size, sizeof(moe_verdict)))
 
 MOE_API int32_t moe_kernel_count(void);
 
@@ -294,7 +306,8 @@ typedef struct moe_matrix {
 } moe_matrix;
 
 #define MOE_MATRIX_INIT                                                                            \
-    { .size = sizeof(moe_matrix), .global_scale = 1.0f, .row_step = 1 }
+    MOE_INIT_(moe_matrix, MOE_SET_(size, sizeof(moe_matrix)), MOE_SET_(global_scale, 1.0f),        \
+              MOE_SET_(row_step, 1))
 
 #define MOE_SHARED_EXPERT (-1)
 
@@ -321,8 +334,7 @@ typedef struct moe_router {
     const float *latent_norm;    /* [Z] */
 } moe_router;
 
-#define MOE_ROUTER_INIT                                                                            \
-    { .size = sizeof(moe_router) }
+#define MOE_ROUTER_INIT MOE_INIT_(moe_router, MOE_SET_(size, sizeof(moe_router)))
 
 /* Copies the arrays and waits for `stream`. */
 MOE_API moe_status moe_layer_set_router(moe_layer *layer, const moe_router *router, void *stream);
@@ -338,6 +350,8 @@ typedef struct moe_checkpoint moe_checkpoint;
 /* `model` is a folder, a config file, or a Hub name in the local Hugging Face cache. Weight files
  * are needed only by moe_layer_load. */
 MOE_API moe_status moe_checkpoint_open(const char *model, moe_checkpoint **checkpoint);
+
+/* Layers that were loaded from it stay valid. NULL is allowed. */
 MOE_API void moe_checkpoint_close(moe_checkpoint *checkpoint);
 
 /* Describes the MoE block of decoder layer `*index`, in normal form, unsharded and with no
@@ -356,6 +370,8 @@ MOE_API moe_status moe_layer_load(moe_layer *layer, const moe_checkpoint *checkp
 typedef struct moe_context moe_context;
 
 MOE_API moe_status moe_context_create(const moe_device *device, moe_context **context);
+
+/* Work that uses the context must have finished. NULL is allowed. */
 MOE_API void moe_context_destroy(moe_context *context);
 
 /* Where the routing comes from. Every entry adds the shared expert, if the layer has one. */
@@ -387,8 +403,7 @@ typedef struct moe_call {
     void *stream;
 } moe_call;
 
-#define MOE_CALL_INIT                                                                              \
-    { .size = sizeof(moe_call) }
+#define MOE_CALL_INIT MOE_INIT_(moe_call, MOE_SET_(size, sizeof(moe_call)))
 
 /* The workspace with which any call of up to `tokens` tokens runs in one pass. With less, down
  * to the size for one token, forward works through the tokens in chunks. */

@@ -61,8 +61,7 @@ typedef struct moe_collectives {
                               moe_dtype dtype, void *stream);
 } moe_collectives;
 
-#define MOE_COLLECTIVES_INIT                                                                       \
-    { .size = sizeof(moe_collectives) }
+#define MOE_COLLECTIVES_INIT MOE_INIT_(moe_collectives, MOE_SET_(size, sizeof(moe_collectives)))
 
 /* `comm` is the caller's ncclComm_t, which outlives the layers that use it. The functions are
  * looked up in the copy of NCCL that the process has loaded. */
@@ -124,8 +123,7 @@ typedef struct moe_parallel {
     moe_combine combine;
 } moe_parallel;
 
-#define MOE_PARALLEL_INIT                                                                          \
-    { .size = sizeof(moe_parallel) }
+#define MOE_PARALLEL_INIT MOE_INIT_(moe_parallel, MOE_SET_(size, sizeof(moe_parallel)))
 
 /* One rank's part of a layer. */
 typedef struct moe_rank_part {
@@ -138,8 +136,7 @@ typedef struct moe_rank_part {
     int32_t first_shared_feature, shared_features;
 } moe_rank_part;
 
-#define MOE_RANK_PART_INIT                                                                         \
-    { .size = sizeof(moe_rank_part) }
+#define MOE_RANK_PART_INIT MOE_INIT_(moe_rank_part, MOE_SET_(size, sizeof(moe_rank_part)))
 
 /* Touches no device and no collective. */
 MOE_API moe_status moe_parallel_part(const moe_desc *desc, const moe_device *device,

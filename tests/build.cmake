@@ -32,6 +32,7 @@ list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
 target_link_options(test_resources PRIVATE ${wrapped})
 
 include(tests/parallel/build.cmake)
+include(tests/initializers.cmake)
 
 add_executable(support_matrix tests/support_matrix.c)
 target_link_libraries(support_matrix PRIVATE support)
