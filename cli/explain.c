@@ -15,27 +15,14 @@ typedef struct findings {
     moe_rank_part *parts;
 } findings;
 
-/* moe_explain knows only the description. */
-static void pass_over_monolithic(moe_verdict *v) {
-    v->min_tokens = 1;
-    if (!v->monolithic || !v->selected)
-        return;
-    v->selected = false;
-    (void)snprintf(v->reason, sizeof v->reason, "placements and all-to-all need the ids entry");
-}
-
 static bool gather(findings *f) {
     const model *m = &f->model;
     f->kernels = moe_kernel_count();
     TRY(model_selection(m, &f->chosen));
     TRY(f->verdicts = allocate((size_t)f->kernels * sizeof *f->verdicts));
     TRY(f->parts = allocate((size_t)model_ranks(m) * sizeof *f->parts));
-    for (int32_t i = 0; i < f->kernels; i++) {
-        f->verdicts[i] = (moe_verdict)MOE_VERDICT_INIT;
-        TRY(succeeded(moe_explain(&m->desc, &m->device, i, &f->verdicts[i])));
-        if (m->parallel.placement || model_is_all_to_all(m))
-            pass_over_monolithic(&f->verdicts[i]);
-    }
+    for (int32_t i = 0; i < f->kernels; i++)
+        TRY(model_verdict(m, i, &f->verdicts[i]));
     for (int32_t rank = 0; rank < model_ranks(m); rank++) {
         const model shard = model_on_rank(m, rank);
         TRY(model_part(&shard, &f->parts[rank]));

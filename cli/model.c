@@ -75,8 +75,7 @@ bool model_open(model *m, const options *o) {
 }
 
 void model_close(model *m) {
-    if (m->checkpoint)
-        moe_checkpoint_close(m->checkpoint);
+    moe_checkpoint_close(m->checkpoint);
     m->checkpoint = NULL;
 }
 
@@ -118,10 +117,15 @@ bool model_part(const model *m, moe_rank_part *part) {
     return succeeded(moe_parallel_part(&m->desc, &m->device, &m->parallel, part));
 }
 
-bool model_selection(const model *m, moe_verdict *verdict) {
+bool model_verdict(const model *m, int32_t kernel, moe_verdict *verdict) {
     *verdict = (moe_verdict)MOE_VERDICT_INIT;
+    return succeeded(moe_parallel_explain(&m->desc, &m->device, &m->parallel, kernel, verdict));
+}
+
+bool model_selection(const model *m, moe_verdict *verdict) {
+    verdict->selected = false;
     for (int32_t i = 0; !verdict->selected; i++)
-        TRY(succeeded(moe_explain(&m->desc, &m->device, i, verdict)));
+        TRY(model_verdict(m, i, verdict));
     return true;
 }
 

@@ -44,6 +44,8 @@ static inline bool model_is_all_to_all(const model *m) {
 /* What this rank holds. */
 bool model_part(const model *m, moe_rank_part *part);
 
+bool model_verdict(const model *m, int32_t kernel, moe_verdict *verdict);
+
 /* The verdict on the first kernel selected. All of a layer's share its size and precision. */
 bool model_selection(const model *m, moe_verdict *verdict);
 

@@ -113,8 +113,8 @@ static bool check_kernel(session *s, const model *m, const moe_verdict *verdict)
 static bool check_rank(session *s, const model *m) {
     const bool named = m->desc.backend[0];
     for (int32_t i = 0; i < moe_kernel_count(); i++) {
-        moe_verdict v = MOE_VERDICT_INIT;
-        TRY(succeeded(moe_explain(&m->desc, &m->device, i, &v)));
+        moe_verdict v;
+        TRY(model_verdict(m, i, &v));
         const bool is_reference = strcmp(v.name, REFERENCE_KERNEL) == 0;
         if (named ? v.selected : v.usable && v.built && !is_reference)
             TRY(check_kernel(s, m, &v));

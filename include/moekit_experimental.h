@@ -142,6 +142,11 @@ typedef struct moe_rank_part {
 MOE_API moe_status moe_parallel_part(const moe_desc *desc, const moe_device *device,
                                      const moe_parallel *parallel, moe_rank_part *part);
 
+/* As moe_explain, for moe_parallel_create. A verdict's packed_size lacks the placement's table. */
+MOE_API moe_status moe_parallel_explain(const moe_desc *desc, const moe_device *device,
+                                        const moe_parallel *parallel, int32_t kernel,
+                                        moe_verdict *verdict);
+
 /* As moe_layer_create. With collectives, all ranks call it together, and it fails on all of them if
  * it fails on one or if they disagree about the layer. They then call moe_forward together, with
  * the same number of tokens. A failed collective gives MOE_DEVICE_ERROR.

@@ -1,4 +1,5 @@
 /* Which kernels a layer gets, on every architecture and with no GPU. */
+#include "moekit_experimental.h"
 #include "support/layers.h"
 #include "support/unit.h"
 
@@ -195,6 +196,30 @@ static void unmet_conditions_are_named(void **state) {
     ASSERT_REFUSED(moe_packed_size(&desc, &sm90, &bytes), MOE_UNSUPPORTED, "f32");
 }
 
+static void placements_and_all_to_all_pass_over_monolithic_kernels(void **state) {
+    static const int32_t placement[] = {0, 1, 2, 3};
+    const moe_parallel ways[] = {MOE_PARALLEL_INIT,
+                                 {.size = sizeof *ways, .placement = placement, .slots = 4},
+                                 {.size = sizeof *ways, .combine = MOE_ALL_TO_ALL}};
+    static const char *const reasons[] = {"one launch", "a placement needs", "all-to-all needs"};
+    const moe_device sm90 = device_named("sm90");
+    const moe_desc desc = plain_layer(256, 256, 4, 2);
+    const moe_desc fused = asking(desc, "hopper.monolithic");
+    moe_verdict first = MOE_VERDICT_INIT, second = MOE_VERDICT_INIT;
+    moe_rank_part part = MOE_RANK_PART_INIT;
+    (void)state;
+    for (int i = 0; i < MOE_COUNT(ways); i++) {
+        ASSERT_OK(moe_parallel_explain(&desc, &sm90, &ways[i], 0, &first));
+        ASSERT_OK(moe_parallel_explain(&desc, &sm90, &ways[i], 1, &second));
+        assert_true(first.monolithic && first.selected == !i && first.usable == !i);
+        assert_non_null(strstr(first.reason, reasons[i]));
+        assert_true(second.selected && second.min_tokens == first.max_tokens + 1);
+        if (i)
+            ASSERT_REFUSED(moe_parallel_part(&fused, &sm90, &ways[i], &part), MOE_UNSUPPORTED,
+                           reasons[i]);
+    }
+}
+
 static void names_are_taken_in_any_case(void **state) {
     const moe_device cpu = device_named("cpu");
     const moe_desc desc = asking(plain_layer(8, 8, 2, 1), "Reference.MODULAR");
@@ -266,6 +291,7 @@ int main(void) {
         cmocka_unit_test(every_layer_on_every_gpu),
         cmocka_unit_test(each_gpu_gets_its_back_end_and_precision),
         cmocka_unit_test(unmet_conditions_are_named),
+        cmocka_unit_test(placements_and_all_to_all_pass_over_monolithic_kernels),
         cmocka_unit_test(names_are_taken_in_any_case),
         cmocka_unit_test(foreign_names_are_refused_with_a_pointer),
         cmocka_unit_test(an_unknown_name_lists_the_valid_ones),

@@ -61,9 +61,16 @@ struct moe_context {
 /* A pure function of its arguments. */
 moe_status moe_select(const moe_desc *desc, const moe_device *device, moe_selection *selection);
 
-/* Its two halves, between which the banks' shapes may be changed. */
-moe_status moe_model_read(const moe_desc *desc, const moe_device *device, moe_model *model);
-moe_status moe_select_for(const moe_model *model, moe_selection *selection);
+/* What kernels are chosen for. */
+typedef struct moe_demand {
+    moe_model model;
+    const char *needs_ids; /* what comes between routing and the experts, or NULL */
+} moe_demand;
+
+/* The halves of moe_select and moe_explain. A wrapper may change the demand between them. */
+moe_status moe_demand_read(const moe_desc *desc, const moe_device *device, moe_demand *demand);
+moe_status moe_select_for(const moe_demand *demand, moe_selection *selection);
+moe_status moe_explain_for(const moe_demand *demand, int32_t kernel, moe_verdict *verdict);
 
 /* moe_packed_size and moe_layer_create, after selection. */
 size_t moe_selection_bytes(const moe_selection *selection);

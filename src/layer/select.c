@@ -64,7 +64,8 @@ static bool fit_banks(const moe_backend *backend, moe_model *model, moe_verdict 
 }
 
 /* Whether the kernel can run the layer at all, whatever was asked for by name. */
-static bool is_usable(const moe_kernel *kernel, moe_model *model, moe_verdict *verdict) {
+static bool is_usable(const moe_kernel *kernel, moe_demand *demand, moe_verdict *verdict) {
+    moe_model *model = &demand->model;
     const moe_desc *desc = &model->desc;
     const bool on_gpu = kernel->backend->on_gpu;
     if (on_gpu && !model->device.arch)
@@ -73,6 +74,8 @@ static bool is_usable(const moe_kernel *kernel, moe_model *model, moe_verdict *v
         SAY(verdict, "it runs on the CPU, and the device is sm%d", model->device.arch);
     else if (!fit_banks(kernel->backend, model, verdict))
         return false;
+    else if (kernel->monolithic && demand->needs_ids)
+        SAY(verdict, "%s needs a kernel that takes ids", demand->needs_ids);
     else if (kernel->monolithic && desc->batch_invariant)
         SAY(verdict, "it splits sums according to the batch, and batch_invariant is set");
     else if (kernel->monolithic && desc->latent_size)
@@ -84,12 +87,13 @@ static bool is_usable(const moe_kernel *kernel, moe_model *model, moe_verdict *v
     return false;
 }
 
-static void judge(const moe_kernel *kernel, moe_model *model, moe_verdict *verdict) {
+static void judge(const moe_kernel *kernel, moe_demand *demand, moe_verdict *verdict) {
+    moe_model *model = &demand->model;
     *verdict = (moe_verdict)MOE_VERDICT_INIT;
     verdict->name = kernel->name;
     verdict->monolithic = kernel->monolithic != NULL;
     verdict->built = kernel->backend->built(&model->device);
-    verdict->usable = is_usable(kernel, model, verdict);
+    verdict->usable = is_usable(kernel, demand, verdict);
     if (verdict->usable) {
         moe_arena arena = {0};
         void *router[MOE_ROUTER_ARRAYS];
@@ -164,8 +168,9 @@ static moe_status refuse(const moe_model *model, const moe_verdict verdicts[KERN
     return MOE_FAIL(MOE_UNSUPPORTED, "there is no kernel for %s", model->device.name);
 }
 
-moe_status moe_model_read(const moe_desc *desc, const moe_device *device, moe_model *model) {
-    *model = (moe_model){0};
+moe_status moe_demand_read(const moe_desc *desc, const moe_device *device, moe_demand *demand) {
+    moe_model *model = &demand->model;
+    *demand = (moe_demand){0};
     MOE_TRY(moe_desc_read(desc, &model->desc));
     MOE_TRY(moe_device_read(device, &model->device));
     MOE_TRY(check_request(model->desc.backend));
@@ -174,46 +179,50 @@ moe_status moe_model_read(const moe_desc *desc, const moe_device *device, moe_mo
     return MOE_OK;
 }
 
-static moe_status select_with_verdicts(const moe_model *base, moe_selection *selection,
+static moe_status select_with_verdicts(const moe_demand *demand, moe_selection *selection,
                                        moe_verdict verdicts[KERNELS]) {
     *selection = (moe_selection){0};
     for (int i = 0; i < KERNELS; i++) {
-        moe_model model = *base;
-        judge(kernels[i], &model, &verdicts[i]);
+        moe_demand fitted = *demand;
+        judge(kernels[i], &fitted, &verdicts[i]);
         if (verdicts[i].usable)
-            consider(kernels[i], &model, selection, &verdicts[i]);
+            consider(kernels[i], &fitted.model, selection, &verdicts[i]);
     }
     if (!selection->backend)
-        return refuse(base, verdicts);
+        return refuse(&demand->model, verdicts);
     for (int i = 0; i < KERNELS; i++)
         if (verdicts[i].selected)
             describe_choice(selection, &verdicts[i]);
     return MOE_OK;
 }
 
-moe_status moe_select_for(const moe_model *model, moe_selection *selection) {
+moe_status moe_select_for(const moe_demand *demand, moe_selection *selection) {
     moe_verdict verdicts[KERNELS];
-    return select_with_verdicts(model, selection, verdicts);
+    return select_with_verdicts(demand, selection, verdicts);
 }
 
 moe_status moe_select(const moe_desc *desc, const moe_device *device, moe_selection *selection) {
-    moe_model model;
-    MOE_TRY(moe_model_read(desc, device, &model));
-    return moe_select_for(&model, selection);
+    moe_demand demand;
+    MOE_TRY(moe_demand_read(desc, device, &demand));
+    return moe_select_for(&demand, selection);
 }
 
 int32_t moe_kernel_count(void) {
     return KERNELS;
 }
 
-moe_status moe_explain(const moe_desc *desc, const moe_device *device, int32_t kernel,
-                       moe_verdict *verdict) {
-    moe_model model;
+moe_status moe_explain_for(const moe_demand *demand, int32_t kernel, moe_verdict *verdict) {
     moe_selection selection;
     moe_verdict verdicts[KERNELS];
     if (kernel < 0 || kernel >= KERNELS)
         return MOE_FAIL(MOE_INVALID, "kernel is %d, outside 0 to %d", kernel, KERNELS - 1);
-    MOE_TRY(moe_model_read(desc, device, &model));
-    MOE_TRY(select_with_verdicts(&model, &selection, verdicts));
+    MOE_TRY(select_with_verdicts(demand, &selection, verdicts));
     return moe_struct_write("moe_verdict", verdict, &verdicts[kernel], sizeof *verdict);
+}
+
+moe_status moe_explain(const moe_desc *desc, const moe_device *device, int32_t kernel,
+                       moe_verdict *verdict) {
+    moe_demand demand;
+    MOE_TRY(moe_demand_read(desc, device, &demand));
+    return moe_explain_for(&demand, kernel, verdict);
 }

@@ -44,30 +44,42 @@ static moe_status reshape_banks(plan *p, moe_model *model) {
     return MOE_OK;
 }
 
-static moe_status select_kernels(const moe_desc *desc, const moe_device *device, plan *p) {
+static moe_status read_demand(const moe_desc *desc, const moe_device *device, plan *p,
+                              moe_demand *demand) {
     const moe_parallel *asked = &p->asked;
-    moe_model model;
-    MOE_TRY(moe_model_read(desc, device, &model));
+    const moe_desc *normal = &demand->model.desc;
+    MOE_TRY(moe_demand_read(desc, device, demand));
     if ((unsigned)asked->combine > MOE_ALL_TO_ALL)
         return MOE_FAIL(MOE_INVALID, "combine is %d, which is no moe_combine", asked->combine);
     /* With all-to-all, a round has room for at least one token of each rank. */
     const int64_t most_ranks = asked->combine == MOE_ALL_TO_ALL
-                                   ? moe_min(MOE_ROUND_ROWS, moe_most_pass_tokens(&model.desc))
+                                   ? moe_min(MOE_ROUND_ROWS, moe_most_pass_tokens(normal))
                                    : UINT16_MAX + 1;
-    if ((int64_t)model.desc.tp_size * model.desc.ep_size > most_ranks)
+    if ((int64_t)normal->tp_size * normal->ep_size > most_ranks)
         return MOE_FAIL(MOE_INVALID, "tp_size is %d and ep_size %d, which makes over %lld ranks",
-                        model.desc.tp_size, model.desc.ep_size, (long long)most_ranks);
-    MOE_TRY(reshape_banks(p, &model));
-    MOE_TRY(moe_select_for(&model, &p->selection));
-    if (asked->placement)
-        p->selection.extra_bytes = moe_placement_bytes(&model.desc, asked->slots);
-    if (!asked->placement && asked->combine == MOE_ALL_REDUCE)
-        return MOE_OK;
-    p->selection.monolithic = NULL;
-    if (!p->selection.modular)
-        return MOE_FAIL(MOE_UNSUPPORTED, "%s was asked for, and %s needs a kernel that takes ids",
-                        model.desc.backend, asked->placement ? "a placement" : "all-to-all");
+                        normal->tp_size, normal->ep_size, (long long)most_ranks);
+    if (asked->placement || asked->combine == MOE_ALL_TO_ALL)
+        demand->needs_ids = asked->placement ? "a placement" : "all-to-all";
+    return reshape_banks(p, &demand->model);
+}
+
+static moe_status select_kernels(const moe_desc *desc, const moe_device *device, plan *p) {
+    moe_demand demand;
+    MOE_TRY(read_demand(desc, device, p, &demand));
+    MOE_TRY(moe_select_for(&demand, &p->selection));
+    if (p->asked.placement)
+        p->selection.extra_bytes = moe_placement_bytes(&demand.model.desc, p->asked.slots);
     return MOE_OK;
+}
+
+moe_status moe_parallel_explain(const moe_desc *desc, const moe_device *device,
+                                const moe_parallel *parallel, int32_t kernel,
+                                moe_verdict *verdict) {
+    plan p;
+    moe_demand demand;
+    MOE_TRY(read_request(parallel, &p));
+    MOE_TRY(read_demand(desc, device, &p, &demand));
+    return moe_explain_for(&demand, kernel, verdict);
 }
 
 static size_t bytes_per_token(const moe_model *model, moe_combine combine) {
