@@ -17,12 +17,6 @@ typedef struct fixture {
 
 static fixture f;
 
-static moe_device the_cpu(void) {
-    moe_device cpu = MOE_DEVICE_INIT;
-    ASSERT_OK(moe_device_query("cpu", &cpu));
-    return cpu;
-}
-
 static void create(moe_desc desc) {
     const moe_device cpu = the_cpu();
     memcpy(desc.backend, "reference", sizeof "reference");

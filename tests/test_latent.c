@@ -1,4 +1,4 @@
-/* Blocks with latent experts. test_failure_modes.c has their batch invariance and graphs. */
+/* Blocks with latent experts. test_repeatability.c and test_soak.c have more. */
 #include "support/batch.h"
 #include "support/rig.h"
 #include "support/shards.h"
@@ -16,13 +16,12 @@ static moe_desc latent_layer(int32_t hidden, int32_t latent, int encoding, int v
 /* Runs a layer that is not latent on the reference. Dummy weights depend on the seed and their own
  * shape, so it has those of the block that it is a part of. */
 static void run_part(moe_desc desc, moe_call call) {
-    moe_device cpu = MOE_DEVICE_INIT;
+    const moe_device cpu = the_cpu();
     moe_layer *layer = NULL;
     desc.latent_size = 0;
     desc.dtype = MOE_F32;
     memcpy(desc.backend, "reference", sizeof "reference");
-    if (succeeded(moe_device_query("cpu", &cpu)) &&
-        succeeded(moe_layer_create(&desc, &cpu, NULL, 0, &layer)) &&
+    if (succeeded(moe_layer_create(&desc, &cpu, NULL, 0, &layer)) &&
         succeeded(moe_layer_load_dummy(layer, DUMMY_SEED, NULL)) &&
         succeeded(moe_context_create(&cpu, &call.context))) {
         call.size = sizeof call;

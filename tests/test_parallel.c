@@ -80,13 +80,9 @@ static void ranks_match_the_whole(void) {
 
 /* Runs `test` on the kernel that a small layer gets by default, in both modes. */
 static void in_both_modes(moe_desc desc, spread s, void (*test)(team *t, pool *p)) {
-    moe_verdict verdict = MOE_VERDICT_INIT;
-    int32_t kernel = -1;
-    while (!verdict.selected && succeeded(moe_explain(&desc, suite_device(), ++kernel, &verdict))) {
-    }
     pool p = pool_create(&desc, 12);
     for (s.combine = MOE_ALL_REDUCE; s.combine <= MOE_ALL_TO_ALL; s.combine++) {
-        if (!case_begin(kernel, desc.weights.format, s.combine ? "all-to-all" : "all-reduce"))
+        if (!case_begin_selected(&desc, s.combine ? "all-to-all" : "all-reduce"))
             continue;
         team *t = team_open(&desc, &s, desc.batch_invariant);
         test(t, &p);

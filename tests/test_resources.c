@@ -94,12 +94,6 @@ json_object *__wrap_json_tokener_parse_ex(json_tokener *tokener, const char *tex
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-static moe_device the_cpu(void) {
-    moe_device cpu = MOE_DEVICE_INIT;
-    ASSERT_OK(moe_device_query("cpu", &cpu));
-    return cpu;
-}
-
 typedef struct session {
     const char *quantization; /* or NULL */
     const int32_t *placement; /* of all experts on one rank, or NULL */
@@ -153,6 +147,7 @@ static void fail_each_allocation(const char *exporter_name, int shards, session 
             fail_msg("request %d left %d bytes and %d mappings", (int)first, (int)books.bytes,
                      (int)books.mappings);
     }
+    assert_true(books.requests > 0); /* or the linker did not wrap the allocator */
     print_message("%s: %d requests\n", exporter_name, (int)books.requests);
     block_destroy(&b);
 }
@@ -196,7 +191,7 @@ static double least_seconds(void (*work)(const void *), const void *argument) {
 /* A square would be 100. The rest is for caches. */
 static void assert_linear(const char *what, const double at[2], double most) {
     print_message("%s: x %.1f\n", what, at[1] / at[0]);
-    if (!(at[1] <= most * at[0]))
+    if (!(at[1] > 0.0 && at[1] <= most * at[0]))
         fail_msg("%s went from %g to %g", what, at[0], at[1]);
 }
 

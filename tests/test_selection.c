@@ -21,18 +21,6 @@ static bool is_of(const char *kernel, const char *request) {
     return strncmp(kernel, request, length) == 0 && (!kernel[length] || kernel[length] == '.');
 }
 
-static bool is_listed(const char *backend) {
-    for (int32_t k = 0; k < moe_kernel_count(); k++)
-        if (is_of(kernel_name(k), backend))
-            return true;
-    return false;
-}
-
-static void need_gpu_back_ends(void) {
-    if (!is_listed("portable") || !is_listed("hopper"))
-        skip();
-}
-
 static moe_desc asking(moe_desc desc, const char *request) {
     (void)snprintf(desc.backend, sizeof desc.backend, "%s", request);
     return desc;
@@ -144,7 +132,6 @@ static void every_layer_on_the_cpu(void **state) {
 
 static void every_layer_on_every_gpu(void **state) {
     (void)state;
-    need_gpu_back_ends();
     for (int i = 1; i < MOE_COUNT(devices); i++) {
         const moe_device device = device_named(devices[i]);
         walk_layers(&device);
@@ -155,7 +142,6 @@ static void each_gpu_gets_its_back_end_and_precision(void **state) {
     moe_verdict verdicts[MOST_KERNELS];
     moe_desc desc = plain_layer(7168, 2048, 256, 8);
     (void)state;
-    need_gpu_back_ends();
     for (int i = 1; i < MOE_COUNT(devices); i++) {
         moe_device device = device_named(devices[i]);
         const bool fp8_mma = device.arch == 89 || device.arch == 90 || device.arch >= 120;
@@ -179,7 +165,6 @@ static void unmet_conditions_are_named(void **state) {
     moe_desc desc = plain_layer(256, 256, 4, 2), asked;
     size_t bytes;
     (void)state;
-    need_gpu_back_ends();
     ASSERT_REFUSED(moe_packed_size((asked = asking(desc, "hopper"), &asked), &sm80, &bytes),
                    MOE_UNSUPPORTED, "sm80");
     ASSERT_REFUSED(moe_packed_size(&asked, &cpu, &bytes), MOE_UNSUPPORTED, "needs a GPU");

@@ -81,13 +81,9 @@ static void replay_with_other_tokens(rank *r, pool *p, int64_t capacity, int64_t
 }
 
 static void check_spread(const char *title, moe_desc desc, const spread *s) {
-    moe_verdict verdict = MOE_VERDICT_INIT;
-    int32_t kernel = -1;
-    while (!verdict.selected && succeeded(moe_explain(&desc, suite_device(), ++kernel, &verdict))) {
-    }
     pool p = pool_create(&desc, 24);
     rank *r = scratch(1, sizeof *r);
-    if (case_begin(kernel, desc.weights.format, title)) {
+    if (case_begin_selected(&desc, title)) {
         if (rank_open(r, &desc, s, collectives) && succeeded(rank_create(r))) {
             replay_with_other_tokens(r, &p, 2, own_rank ? 0 : 2);
             replay_with_other_tokens(r, &p, 70, own_rank ? 70 : 33);

@@ -18,12 +18,6 @@ static void require(moe_status status) {
         exit(EXIT_FAILURE);
 }
 
-static moe_device the_cpu(void) {
-    moe_device cpu = MOE_DEVICE_INIT;
-    require(moe_device_query("cpu", &cpu));
-    return cpu;
-}
-
 /* In F32, so that its output is not rounded. */
 static moe_layer *reference_layer(pool *p, int rounding) {
     if (p->references[rounding])

@@ -67,6 +67,13 @@ bool on_gpu(void) {
     return device.arch != 0;
 }
 
+moe_device the_cpu(void) {
+    moe_device cpu = MOE_DEVICE_INIT;
+    if (moe_device_query("cpu", &cpu) != MOE_OK)
+        abort();
+    return cpu;
+}
+
 const char *kernel_name(int32_t kernel) {
     const moe_desc desc = {.size = sizeof desc,
                            .hidden_size = 1,
@@ -74,7 +81,7 @@ const char *kernel_name(int32_t kernel) {
                            .num_experts = 1,
                            .top_k = 1,
                            .backend = "reference"};
-    const moe_device cpu = {.size = sizeof cpu, .index = -1};
+    const moe_device cpu = the_cpu();
     moe_verdict verdict = MOE_VERDICT_INIT;
     if (moe_explain(&desc, &cpu, kernel, &verdict) != MOE_OK)
         abort();
@@ -116,6 +123,14 @@ bool case_begin(int32_t kernel, moe_format format, const char *title) {
     state->now = next;
     allow_seconds(SETUP_SECONDS);
     return true;
+}
+
+bool case_begin_selected(const moe_desc *desc, const char *title) {
+    moe_verdict verdict = MOE_VERDICT_INIT;
+    for (int32_t kernel = 0; succeeded(moe_explain(desc, &device, kernel, &verdict)); kernel++)
+        if (verdict.selected)
+            return case_begin(kernel, desc->weights.format, title);
+    return false;
 }
 
 void case_end(void) {

@@ -33,6 +33,9 @@ const moe_device *suite_device(void);
 const moe_memory_ops *suite_memory(void);
 bool on_gpu(void);
 
+/* Whatever the suite's device is, and in programs that are no suite. */
+moe_device the_cpu(void);
+
 /* The name of kernel 0 <= `kernel` < moe_kernel_count(). */
 const char *kernel_name(int32_t kernel);
 
@@ -42,6 +45,8 @@ void *scratch(size_t count, size_t size);
 
 /* False if the case is not to be run. */
 bool case_begin(int32_t kernel, moe_format format, const char *title);
+/* The same for the first kernel that the layer selects. */
+bool case_begin_selected(const moe_desc *desc, const char *title);
 void case_end(void);
 void case_passed_over(int32_t kernel);
 
