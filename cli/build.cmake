@@ -60,7 +60,7 @@ if(MOEKIT_TESTS)
   add_test(NAME test_cli_checks COMMAND test_cli_checks)
   foreach(device cpu cuda)
     add_test(NAME test_cli.${device}
-      COMMAND python3 tests/test_cli/command.py $<TARGET_FILE:command> ${device}
+      COMMAND python3 -B tests/test_cli/command.py $<TARGET_FILE:command> ${device}
       WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   endforeach()
   if(MPI_C_FOUND AND MPIEXEC_EXECUTABLE)

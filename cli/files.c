@@ -47,12 +47,21 @@ static int write_pieces(FILE *file, const piece *pieces, int count) {
     return fclose(file) != 0 && !error ? errno : error;
 }
 
+/* A file that replaces a private one must be private too, before anything is written to it. */
+static FILE *create_like(const char *path, const char *older) {
+    struct stat facts;
+    FILE *file = fopen(path, "wbx");
+    if (file && stat(older, &facts) == 0)
+        (void)fchmod(fileno(file), facts.st_mode & ACCESSPERMS);
+    return file;
+}
+
 bool file_save(const char *path, const piece *pieces, int count) {
     char target[PATH_MAX], temporary[PATH_MAX + 32];
     const bool in_place = is_special(path);
     TRY(resolve(path, target));
     (void)snprintf(temporary, sizeof temporary, "%s.%d.partial", target, (int)getpid());
-    FILE *file = in_place ? fopen(path, "ab") : fopen(temporary, "wbx");
+    FILE *file = in_place ? fopen(path, "ab") : create_like(temporary, target);
     if (!file)
         return cannot_write(path, errno);
     int error = write_pieces(file, pieces, count);

@@ -5,151 +5,29 @@ import json
 import math
 import os
 import pty
-import random
 import resource
-import struct
-import subprocess
-import sys
-import tempfile
 import unittest
-from pathlib import Path
 
-MOEKIT, DEVICE = sys.argv[1:3]
-H, WIDTH, E, K = 64, 96, 4, 2
-CONFIG = {
-    "model_type": "mixtral",
-    "torch_dtype": "bfloat16",
-    "num_hidden_layers": 1,
-    "hidden_act": "silu",
-    "hidden_size": H,
-    "intermediate_size": WIDTH,
-    "num_local_experts": E,
-    "num_experts_per_tok": K,
-}
-BLOCK = "model.layers.0.block_sparse_moe."
-CODES = {"F16": "e", "F32": "f", "I32": "i"}
-
-
-def encode(dtype, values):
-    if dtype == "BF16":
-        return b"".join(struct.pack("<f", value)[2:] for value in values)
-    return struct.pack(f"<{len(values)}{CODES[dtype]}", *values)
-
-
-def decode(dtype, data):
-    if dtype == "BF16":
-        dtype, data = "F32", b"".join(b"\0\0" + data[i : i + 2] for i in range(0, len(data), 2))
-    return [value for (value,) in struct.iter_unpack("<" + CODES[dtype], data)]
-
-
-def save(path, tensors):
-    """`tensors` maps names to (dtype, shape, values)."""
-    header, body = {}, b""
-    for name, (dtype, shape, values) in tensors.items():
-        start, body = len(body), body + encode(dtype, values)
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, len(body)]}
-    text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
-
-
-def load(path):
-    raw = path.read_bytes()
-    start = 8 + int.from_bytes(raw[:8], "little")
-    header, body = json.loads(raw[8:start]), raw[start:]
-    kernel = header.pop("__metadata__")["kernel"]
-    assert start % 8 == 0 and max(t["data_offsets"][1] for t in header.values()) == len(body)
-    return kernel, {
-        name: (t["dtype"], t["shape"], decode(t["dtype"], body[slice(*t["data_offsets"])]))
-        for name, t in header.items()
-    }
-
-
-def matrix(seed, rows, columns, scale):
-    """Values that every float type holds exactly."""
-    draw = random.Random(seed)
-    return [[draw.randint(-100, 100) * scale for _ in range(columns)] for _ in range(rows)]
-
-
-def flat(rows):
-    return [value for row in rows for value in row]
-
-
-def times(rows, x):
-    return [sum(w * v for w, v in zip(row, x)) for row in rows]
-
-
-WEIGHTS = {"gate": matrix("gate", E, H, 2**-9)} | {
-    f"experts.{e}.{name}": matrix(f"{e}{name}", *shape, 2**-9)
-    for e in range(E)
-    for name, shape in (("w1", (WIDTH, H)), ("w3", (WIDTH, H)), ("w2", (H, WIDTH)))
-}
-HIDDEN = matrix("hidden", 5, H, 2**-6)
-LATENT = {
-    "routed_expert_down_proj": matrix("down", H, H, 2**-9),
-    "routed_expert_up_proj": matrix("up", H, H, 2**-9),
-    "routed_expert_norm": matrix("norm", 1, H, 2**-6),
-}
-
-
-def mixtral(x):
-    """One token's experts, their weights and its output."""
-    return mix(x, math.exp, x)
-
-
-def kimi(x):
-    """The same experts in a latent space. It is square, so swapped matrices would fit."""
-    z = times(LATENT["routed_expert_down_proj"], x)
-    ids, weights, sums = mix(x, lambda logit: 1 / (1 + math.exp(-logit)), z)
-    rms = math.sqrt(math.hypot(*sums) ** 2 / H + 0.01)
-    normed = [w * s / rms for w, s in zip(LATENT["routed_expert_norm"][0], sums)]
-    return ids, weights, times(LATENT["routed_expert_up_proj"], normed)
-
-
-def mix(router_input, score, x):
-    scores = [score(logit) for logit in times(WEIGHTS["gate"], router_input)]
-    ids = sorted(range(E), key=lambda e: -scores[e])[:K]
-    weights = [scores[e] / sum(scores[i] for i in ids) for e in ids]
-    outputs = []
-    for e in ids:
-        gate, up = times(WEIGHTS[f"experts.{e}.w1"], x), times(WEIGHTS[f"experts.{e}.w3"], x)
-        inner = [g / (1 + math.exp(-g)) * u for g, u in zip(gate, up)]
-        outputs.append(times(WEIGHTS[f"experts.{e}.w2"], inner))
-    return ids, weights, times(zip(*outputs), weights)
-
-
-def tensors_of(weights):
-    return {
-        f"{BLOCK}{name}.weight": ("BF16", [len(rows), len(rows[0])], flat(rows))
-        for name, rows in weights.items()
-    }
-
-
-class Case(unittest.TestCase):
-    def setUp(self):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        self.folder = Path(scratch.name)
-        self.model = self.make_model("model")
-        save(self.model / "model.safetensors", tensors_of(WEIGHTS))
-
-    def make_model(self, name, **changes):
-        folder = self.folder / name
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(CONFIG | changes))
-        return folder
-
-    def make_latent(self, **changes):
-        config = {"model_type": "kimi_linear", "first_k_dense_replace": 0, "n_shared_experts": 0}
-        config |= {"moe_intermediate_size": WIDTH, "routed_scaling_factor": 1, "rms_norm_eps": 0.01}
-        config |= {"routed_expert_hidden_size": H, "latent_moe_use_norm": True}
-        self.model = self.make_model("latent", **config | changes)
-
-    def moekit(self, *words, status=0, says="", **how):
-        how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
-        done = subprocess.run([MOEKIT, *map(str, words)], text=True, timeout=300, **how)
-        self.assertEqual(done.returncode, status, f"{words}: {done.stdout} {done.stderr}")
-        self.assertIn(says, done.stderr or "")
-        return done.stdout
+from fixtures import (
+    BLOCK,
+    CONFIG,
+    DEVICE,
+    HIDDEN,
+    LATENT,
+    WEIGHTS,
+    WIDTH,
+    Case,
+    E,
+    H,
+    K,
+    flat,
+    kimi,
+    load,
+    main,
+    matrix,
+    save,
+    tensors_of,
+)
 
 
 class Usage(Case):
@@ -225,6 +103,14 @@ class Usage(Case):
             flags = ("--load-format=dummy", "--device", DEVICE)
             self.moekit(command, huge, *flags, status=1, says="memory")
 
+    def test_a_wrong_result_gives_1(self):
+        """These outputs overflow F16, and the reference's F32 holds them."""
+        loud = {f"experts.{e}.w2": matrix(e, H, WIDTH, 2**20) for e in range(E)}
+        save(self.model / "model.safetensors", tensors_of(WEIGHTS | loud))
+        flags = (self.model, "--device=cpu", "--dtype=float16", "--tokens=1")
+        for command, says in (("verify", "3 of the checks failed"), ("bench", "results differ")):
+            self.assertIn("FAIL", self.moekit(command, *flags, status=1, says=says))
+
     def test_control_characters_do_not_reach_the_terminal(self):
         self.moekit("explain", "m", "--dtype", "\x1b[2J", status=2, says="'?[2J'")
 
@@ -299,14 +185,10 @@ class Run(Case):
         files = ("--input", self.source, "--output", self.output)
         self.moekit("run", self.model, "--layer", 0, "--device", DEVICE, *files, *flags, **how)
 
-    def assert_right(self, dtype="BF16", block=mixtral):
+    def assert_right(self, **how):
         kernel, got = load(self.output)
-        ids, weights, output = (flat(part) for part in zip(*map(block, HIDDEN)))
         self.assertRegex(kernel, r"^\w+\.\w+$")
-        self.assertEqual(got["topk_ids"], ("I32", [len(HIDDEN), K], ids))
-        self.assertLess(math.dist(got["topk_weights"][2], weights), 1e-3)
-        self.assertEqual(got["output"][:2], (dtype, [len(HIDDEN), H]))
-        self.assertLess(math.dist(got["output"][2], output), 0.01 * math.hypot(*output))
+        self.assert_output(got, HIDDEN, **how)
         self.assertEqual(os.listdir(self.results), ["out"])
 
     def assert_refused(self, says, *flags, **how):
@@ -323,7 +205,7 @@ class Run(Case):
             with self.subTest(given=given, dtype=dtype):
                 self.give(given, [len(HIDDEN), H], flat(HIDDEN))
                 self.run_block("--dtype", dtype)
-                self.assert_right(wanted)
+                self.assert_right(dtype=wanted)
 
     def test_shards_sum_to_the_layer(self):
         both, placed = "-tp 6 --expert-parallel-size 3", "--expert-placement 3,0//0,1,2"
@@ -384,6 +266,13 @@ class Run(Case):
         self.output.write_text("old")
         self.run_block(status=1, says="cannot write", preexec_fn=limit)
         self.assertEqual((os.listdir(self.results), self.output.read_text()), (["out"], "old"))
+
+    def test_a_replaced_file_keeps_its_permissions(self):
+        self.output.touch()
+        self.output.chmod(0o600)
+        self.run_block(umask=0o022)
+        self.assert_right()
+        self.assertEqual(self.output.stat().st_mode & 0o777, 0o600)
 
     def test_an_output_that_cannot_be_a_file(self):
         for self.output in (self.results, self.results / "absent" / "out"):
@@ -497,17 +386,5 @@ class Bench(Case):
         self.assertAlmostEqual(megabytes / (8 * 6 * 2048 * 768e-6), 1, delta=0.03)
 
 
-def has_device():
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
-        json.dump(CONFIG, config)
-        config.flush()
-        words = [MOEKIT, "explain", config.name, "--device", DEVICE]
-        complaint = subprocess.run(words, capture_output=True, text=True).stderr
-    return "no usable CUDA device" not in complaint and "no CUDA support" not in complaint
-
-
 if __name__ == "__main__":
-    if DEVICE != "cpu" and not has_device():
-        print("skipped: there is no GPU")
-        sys.exit(77)
-    unittest.main(argv=sys.argv[:1] + sys.argv[3:])
+    main()

@@ -1,14 +1,12 @@
 """The command under mpirun. usage: [MPIEXEC=...] ranks.py MOEKIT cpu|cuda [unittest flags]"""
 
 import csv
-import math
 import os
 import shutil
 import subprocess
-import sys
 import unittest
 
-from command import DEVICE, HIDDEN, MOEKIT, Case, E, H, flat, has_device, load, mixtral, save
+from fixtures import DEVICE, HIDDEN, MOEKIT, Case, E, H, flat, load, main, save
 
 ENVIRONMENT = os.environ | {
     "OMP_WAIT_POLICY": "passive",
@@ -54,13 +52,6 @@ class Ranks(Case):
         self.output.unlink()
         return tensors
 
-    def assert_right(self, rows):
-        got = self.take_output()
-        ids, weights, output = (flat(part) for part in zip(*map(mixtral, rows)))
-        self.assertEqual(got["topk_ids"][2], ids)
-        self.assertLess(math.dist(got["topk_weights"][2], weights), 1e-3)
-        self.assertLess(math.dist(got["output"][2], output), 0.01 * math.hypot(*output))
-
     def test_both_modes_match_one_process(self):
         """Five tokens leave the last of four ranks with none."""
         for ranks, flags in (
@@ -72,7 +63,7 @@ class Ranks(Case):
             for combine in ("all-reduce", "all-to-all"):
                 with self.subTest(ranks=ranks, flags=flags, combine=combine):
                     self.mpirun(ranks, *self.run_words, *flags.split(), "--combine", combine)
-                    self.assert_right(HIDDEN)
+                    self.assert_output(self.take_output(), HIDDEN)
 
     def test_ranks_give_the_bits_of_shards_in_turn(self):
         self.moekit(*self.run_words, "-tp", 4, "--batch-invariant")
@@ -131,7 +122,4 @@ class Ranks(Case):
 
 
 if __name__ == "__main__":
-    if DEVICE != "cpu" and not has_device():
-        print("skipped: there is no GPU")
-        sys.exit(77)
-    unittest.main(argv=sys.argv[:1] + sys.argv[3:])
+    main()
