@@ -20,6 +20,8 @@ _METHODS = ("fp8", "mxfp8", "mxfp4", "gptq", "awq", "compressed-tensors", "model
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "scales")
 _INPUT_SCALES = ("input_scale", "activation_scale")
 _BYTES = (torch.uint8, torch.int8, torch.float8_e8m0fnu)
+# The second is how some configs spell MXFP8.
+_BLOCKS = ([128, 128], [1, 32])
 PARTS = (
     *("weight", "qweight", "weight_packed", "blocks", "bias", *_SCALES, *_INPUT_SCALES),
     *("qzeros", "g_idx", "weight_shape", "weight_zero_point", "weight_g_idx"),
@@ -45,13 +47,13 @@ class Scheme:
     def of(cls, config: Mapping[str, Any] | None) -> "Scheme":
         if not config:
             return cls()
-        named = config.get("quant_method") or "modelopt"
-        method = str(getattr(named, "value", named)).lower()
+        method = _word(config, "quant_method") or "modelopt"
         if method not in _METHODS:
             raise NotImplementedError(
                 f"quant_method is {method!r}, and moekit reads {', '.join(_METHODS)}"
             )
-        packing = str(config.get("checkpoint_format") or config.get("version") or "").lower()
+        packing = _word(config, "checkpoint_format", "format", "version")
+        packing = "marlin" if config.get("is_marlin_format") else packing
         if method in ("gptq", "awq") and packing not in ("", "gptq", "gptq_v2", "gemm"):
             raise NotImplementedError(f"moekit does not read {method} weights packed as {packing}")
         if config.get("transform_config") or config.get("rotation"):
@@ -74,8 +76,10 @@ class Scheme:
         )
 
 
-# The second is how some configs spell MXFP8.
-_BLOCKS = ([128, 128], [1, 32])
+def _word(config: Mapping[str, Any], *keys: str) -> str:
+    """The first of these settings that is there. transformers makes enums of some."""
+    found = next(filter(None, map(config.get, keys)), "")
+    return str(getattr(found, "value", found)).lower()
 
 
 def _ceil(a: int, b: int) -> int:
@@ -136,6 +140,19 @@ class _Reader:
         in_order = torch.arange(columns, dtype=index.dtype, device=index.device) // size
         return index if wanted or not torch.equal(index, in_order) else None
 
+    def is_centred(self, bits: int) -> bool:
+        """Whether a symmetric GPTQ matrix can go without its zero points."""
+        middle = (1 << (bits - 1)) - (not self.scheme.gptq_v2)
+        byte = middle * 0x11 if bits == 4 else middle
+        least, most = map(int, self.parts["qzeros"].contiguous().view(torch.uint8).aminmax())
+        # The two formats differ in nothing else, and the wrong one shifts every weight.
+        if least == most != byte:
+            raise ValueError(
+                f"{self.name}.qzeros is {most:#04x} throughout, but the config's symmetric weights "
+                f"need {byte:#04x}: is checkpoint_format right?"
+            )
+        return least == most
+
     def gptq_or_awq(self) -> Matrix:
         if self.scheme.method not in ("gptq", "awq"):
             raise ValueError(
@@ -151,10 +168,7 @@ class _Reader:
         else:
             layout = _abi.GPTQ_V2 if self.scheme.gptq_v2 else _abi.GPTQ
             columns, data = lines * 32 // bits, self.array("qweight", lines, rows)
-            middle = (1 << (bits - 1)) - (layout == _abi.GPTQ)
-            byte = middle * 0x11 if bits == 4 else middle
-            stored = self.parts["qzeros"].contiguous().view(torch.uint8)
-            zeros = None if self.scheme.symmetric and (stored == byte).all() else zeros
+            zeros = None if self.scheme.symmetric and self.is_centred(bits) else zeros
         size = self.group_size(columns, groups)
         index = self.group_index("g_idx", columns, size, self.scheme.act_order)
         matrix = Matrix(self.name, f"int{bits}", rows, columns, data, scales, zeros, index)

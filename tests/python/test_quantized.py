@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from exporters import LAYOUTS, export, export_gpt_oss, fp8, rewrite
+from exporters import LAYOUTS, export, export_gpt_oss, fp8, gptq_config, rewrite
 from models import blocks_of, build, calls, distance, load, logits
 from safetensors.torch import load_file
 
@@ -154,6 +154,18 @@ def test_damaged_experts_are_refused(qwen, damage, message, tmp_path):
         load(rewrite(folder, tmp_path / "damaged", tensors))
 
 
+def test_gptq_v2_is_told_from_gptq(qwen, tmp_path):
+    only = r".*layers\.0\.mlp\..*_proj\.weight"
+    folder, _ = export(qwen, tmp_path, "gptq", only=only)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("qzeros")]:
+        tensors[name].view(torch.uint8).fill_(0x88)
+    named = rewrite(folder, tmp_path / "named", tensors, gptq_config(format="gptq_v2"))
+    assert torch.equal(logits(load(named)), logits(load(folder)))
+    with pytest.raises(ValueError, match="0x88 throughout.*is checkpoint_format right"):
+        load(rewrite(folder, tmp_path / "unnamed", tensors))
+
+
 def test_unknown_methods_and_second_quantizations_are_refused(qwen, tmp_path):
     folder, _ = export(qwen, tmp_path, "awq")
     with pytest.raises(NotImplementedError, match="already int4"):
@@ -161,6 +173,7 @@ def test_unknown_methods_and_second_quantizations_are_refused(qwen, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     for change, message in [
         ({"version": "gemv"}, "as gemv"),
+        ({"quant_method": "gptq", "is_marlin_format": True}, "as marlin"),
         ({"quant_method": "hqq"}, "is 'hqq'"),
     ]:
         config["quantization_config"].update(change)
