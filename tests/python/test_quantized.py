@@ -1,6 +1,7 @@
 """Quantized checkpoints in transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -123,6 +124,17 @@ def test_layers_of_different_formats(qwen, tmp_path, caplog):
         "moekit: 1 MoE layer runs cpu.modular on cpu with bf16; 1 MoE layer runs cpu.modular on "
         "cpu with int4 in groups of 32; 4 quantized dense layers were expanded to torch.bfloat16"
     ) in caplog.messages
+
+
+def test_scales_that_the_config_omits_are_not_dropped(qwen, tmp_path, monkeypatch):
+    folder, twin = export(qwen, tmp_path, "fp8_static")
+    shutil.copy(qwen / "config.json", folder)
+    assert distance(logits(load(folder)), logits(load(twin, "eager")), share=0.5) < 0.05
+    # With a GPU and no device_map, a model that looks unquantized waits to be moved.
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert not blocks_of(load(qwen, device_map=None))
+    with pytest.raises(ValueError, match="is quantized, and config.json does not say so"):
+        load(folder, device_map=None)
 
 
 def without(prefix):

@@ -1,12 +1,14 @@
 """Sorts a quantized checkpoint's tensors: experts for moekit, and the rest for transformers."""
 
 import collections
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from .._matrix import Expert, Matrix, expert_of
 from .._stored import Scheme, read_matrix
@@ -22,6 +24,15 @@ _STACKED = re.compile(r"(.*\.experts)\.((?:gate_up|up|down)_proj)(?:_(.+))?")
 _STACKED_ENDINGS = {None: "weight", "scale_inv": "weight_scale_inv"}
 
 
+@contextlib.contextmanager
+def opened_slices(files: Sequence[str] | None) -> Iterator[Slices]:
+    """All that the files hold, or nothing if they are not safetensors."""
+    with contextlib.ExitStack() as stack:
+        names = [name for name in files or () if name.endswith(".safetensors")]
+        opens = [stack.enter_context(safe_open(name, "pt")) for name in names]
+        yield {key: file.get_slice(key) for file in opens for key in file.keys()}
+
+
 def _is_quantized(parts: Slices) -> bool:
     if parts.keys() & {"qweight", "weight_packed", "blocks"}:
         return True
@@ -34,6 +45,14 @@ def _split(key: str) -> tuple[str, str]:
         return f"{stacked[1]}.{stacked[2]}", _STACKED_ENDINGS.get(stacked[3], stacked[3])
     matrix, _, ending = key.rpartition(".")
     return matrix, ending
+
+
+def quantized_matrices(slices: Mapping[str, Any]) -> dict[str, Slices]:
+    matrices: dict[str, Slices] = collections.defaultdict(dict)
+    for key, part in slices.items():
+        name, ending = _split(key)
+        matrices[name][ending] = part
+    return {name: parts for name, parts in matrices.items() if _is_quantized(parts)}
 
 
 class StoredExperts:
@@ -96,11 +115,7 @@ def sort_tensors(
 
     `place` gives the model's name for a checkpoint's tensor, or "" if it has none.
     """
-    matrices: dict[str, Slices] = collections.defaultdict(dict)
-    for key, part in slices.items():
-        name, ending = _split(key)
-        matrices[name][ending] = part
-    quantized = {name: parts for name, parts in matrices.items() if _is_quantized(parts)}
+    quantized = quantized_matrices(slices)
     state = {key: part for key, part in slices.items() if _split(key)[0] not in quantized}
     experts: dict[str, StoredExperts] = collections.defaultdict(lambda: StoredExperts(scheme))
     host_of = functools.cache(lambda prefix: place(f"{prefix}.down_proj").rpartition(".")[0])

@@ -14,6 +14,7 @@ from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_utils import PreTrainedModel
 
 from .._layer import refuse_to_save
+from ._checkpoint import opened_slices, quantized_matrices
 from ._hosts import NAME, adopt, experts_forward, hosts_of
 from ._loading import Loader, MoekitConfig, required_hosts
 
@@ -62,6 +63,15 @@ def _load_pretrained_model(
         return loader.load(functools.partial(usual, **kwargs), model, state, files, config)
     if _selects_moekit(model.config):
         required_hosts(model)
+    if loader is None and _selects_moekit(model.config):
+        # Packing was put off for a 16-bit model. ModelOpt may say otherwise only in a side file,
+        # and transformers would drop the scales.
+        with opened_slices(files) as slices:
+            if quantized := quantized_matrices(slices):
+                raise ValueError(
+                    f"{min(quantized)} is quantized, and config.json does not say so: pass a "
+                    "device_map, so that moekit can pack the experts while they load"
+                )
     return usual(model, state, files, config, **kwargs)
 
 

@@ -1,11 +1,9 @@
 """from_pretrained with moekit: each layer is packed as it arrives, so no second copy builds up."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
 from transformers.integrations.accelerate import get_device
@@ -18,7 +16,7 @@ from .._parallel import Parallel
 from .._report import announce
 from .._stored import Scheme
 from . import _hosts
-from ._checkpoint import StoredExperts, sort_tensors
+from ._checkpoint import StoredExperts, opened_slices, sort_tensors
 from ._dense import Expanded
 
 
@@ -136,10 +134,8 @@ class Loader(HfQuantizer):
         self.hosts = _hosts.hosts_of(model)
         devices = {name: _device_of(config.device_map, name) for name in self.hosts}
         dummy = isinstance(self.quantization_config, DummyConfig)
-        with contextlib.ExitStack() as stack:
-            if state is None and files and files[0].endswith(".safetensors"):
-                opens = [stack.enter_context(safe_open(file, "pt")) for file in files]
-                slices = {key: file.get_slice(key) for file in opens for key in file.keys()}
+        with opened_slices(files if state is None else None) as slices:
+            if slices:
                 expanded, stored = sort_tensors(slices, self.scheme, _renamer(model, config))
                 self.expanded = sum(isinstance(part, Expanded) for part in expanded.values())
                 state = expanded if stored or self.expanded else None
