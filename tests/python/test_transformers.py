@@ -248,6 +248,12 @@ def test_what_moekit_cannot_compute_is_refused(qwen, tmp_path):
         load(tmp_path)
 
 
+def test_a_config_that_contradicts_the_weights_is_refused(qwen):
+    # Half of the router's choices would add nothing.
+    with pytest.raises((ValueError, RuntimeError), match="mismatch"):
+        load(qwen, num_experts=4)
+
+
 def test_missing_experts_are_not_made_up(tmp_path):
     build("gpt_oss").save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")

@@ -1,6 +1,7 @@
 """from_pretrained with moekit: each layer is packed as it arrives, so no second copy builds up."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -143,7 +144,8 @@ class Loader(HfQuantizer):
                 raise NotImplementedError("moekit reads quantized weights only from safetensors")
             else:
                 stored = {}
-            result = usual(model, state, files, config)
+            with _keeping_shapes(model):
+                result = usual(model, state, files, config)
             if self.failure is not None:
                 raise self.failure
             for seed, (name, host) in enumerate(self.hosts.items()):
@@ -202,6 +204,19 @@ def required_hosts(model: Any) -> dict[str, Any]:
             "moekit's experts work neither with FSDP nor in a sharded Llama 4"
         )
     return hosts
+
+
+@contextlib.contextmanager
+def _keeping_shapes(model: Any) -> Iterator[None]:
+    """With a quantizer, transformers 5.17 takes any shape, even a router's for other experts."""
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    yield
+    for name, tensor in model.state_dict().items():
+        if tensor.shape != shapes.get(name, tensor.shape):
+            raise ValueError(
+                f"size mismatch: {name} is {list(tensor.shape)} in the checkpoint, and "
+                f"{list(shapes[name])} in the config"
+            )
 
 
 def _bytes_per_weight(quantization: str | None, stored: dict[str, Any] | None) -> float:
