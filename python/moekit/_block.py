@@ -22,7 +22,7 @@ from ._describe import (
     requested,
     verdicts,
 )
-from ._layer import Layer, refuse_to_save
+from ._layer import Layer, refuse_new_weights, refuse_to_save
 from ._matrix import Expert, expect_shape, expert_of, unquantized
 from ._rank import make_layer
 
@@ -44,6 +44,7 @@ class MoE(torch.nn.Module):
         self._top_k, self._dtype = _layer.top_k, _layer.dtype
         # As a buffer it counts in memory footprints, and CUDA graphs take its address as fixed.
         self.register_buffer("_packed", _layer.packed, persistent=False)
+        self.register_load_state_dict_pre_hook(refuse_new_weights)
 
     @classmethod
     def from_checkpoint(

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import torch
@@ -260,6 +260,12 @@ def refuse_to_save() -> NoReturn:
         "moekit's packed experts cannot be saved or replaced, because their bytes are not a "
         "storage format: use the checkpoint or tensors that they were made from"
     )
+
+
+def refuse_new_weights(_: object, state: Mapping[str, object], prefix: str, *rest: object) -> None:
+    """A hook for load_state_dict, which would leave the old experts beside the other new weights."""
+    if any(key.startswith(prefix) for key in state):
+        refuse_to_save()
 
 
 def _fitted(matrix: Matrix, shape: tuple[int, int], encoding: _abi.Encoding) -> Matrix:

@@ -173,6 +173,9 @@ def test_a_block_is_not_saved_moved_or_cast(device):
     for call in (model.state_dict, lambda: pickle.dumps(model)):
         with pytest.raises(RuntimeError, match="cannot be saved"):
             call()
+    with pytest.raises(RuntimeError, match="or replaced"):
+        model.load_state_dict({"0.down": w.down}, strict=False)
+    assert model.load_state_dict({"1.weight": w.down}, strict=False).unexpected_keys
     for call in (model.float, lambda: model.to("meta")):
         with pytest.raises(RuntimeError, match="cannot become"):
             call()

@@ -208,6 +208,24 @@ def test_saving_is_right_before_packing_and_refused_after(qwen, tmp_path):
     assert not (tmp_path / "after").exists()
 
 
+def test_packed_experts_are_not_left_stale(qwen):
+    with pytest.raises(RuntimeError, match="cannot be saved or replaced"):
+        load(qwen).load_state_dict(load_file(qwen / "model.safetensors"), strict=False)
+
+
+def test_a_refused_change_leaves_the_model_as_it_was():
+    model = build("qwen3_moe")
+    expected = logits(model)
+    with pytest.raises(NotImplementedError, match="hopper was asked for"):
+        pack(model, MoekitConfig(backend="hopper"))
+    assert torch.equal(logits(model), expected) and not blocks_of(model)
+    pack(model)
+    expected = logits(model)
+    with pytest.raises(RuntimeError, match="cannot become"):
+        model.half()
+    assert torch.equal(logits(model.cpu()), expected)
+
+
 def test_backward_is_refused(qwen):
     with pytest.raises(NotImplementedError, match="no backward pass"):
         load(qwen)(TOKENS, labels=TOKENS).loss.backward()
@@ -232,6 +250,8 @@ def test_models_that_would_ignore_moekit_are_refused(tmp_path):
         auto.from_config(config, experts_implementation="moekit")
     with pytest.raises(NotImplementedError, match="after loading"):
         build("llama4_text").set_experts_implementation("moekit")
+    with pytest.raises(NotImplementedError, match="cannot be switched from moekit"):
+        build("llama4_text", implementation="moekit").set_experts_implementation("eager")
 
 
 def test_what_moekit_cannot_compute_is_refused(qwen, tmp_path):

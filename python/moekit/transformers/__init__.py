@@ -20,14 +20,22 @@ def pack(model: PreTrainedModel, config: MoekitConfig | None = None) -> None:
     is set to "moekit" and is not yet packed does the same during its first forward pass, which must
     then be neither compiled nor captured.
     """
+    before = model.get_experts_implementation()
     if not _hosts.hosts_of(model):
         model.set_experts_implementation(_hosts.NAME)
     hosts = [h for h in _loading.required_hosts(model).values() if not hasattr(h, _hosts.NAME)]
     if config is not None and not hosts:
         raise RuntimeError("the experts are already packed, so the config cannot be applied")
     options = _loading.options_of(config or MoekitConfig())
-    if hosts:
-        announce([_hosts.pack_in_place(host, options) for host in hosts])
+    try:
+        layers = [_hosts.pack_in_place(host, options) for host in hosts]
+    except Exception:
+        # Or else the next forward pass would pack them, without the options.
+        if not _hooks.is_packed(model):
+            model.set_experts_implementation(before)
+        raise
+    if layers:
+        announce(layers)
 
 
 _hooks.install()

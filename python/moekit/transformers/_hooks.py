@@ -13,6 +13,7 @@ from transformers import modeling_utils
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_utils import PreTrainedModel
 
+from .._block import MoE
 from .._layer import refuse_to_save
 from ._checkpoint import opened_slices, quantized_matrices
 from ._hosts import NAME, adopt, experts_forward, hosts_of
@@ -25,7 +26,7 @@ def _selects_moekit(config: Any) -> bool:
     return own == NAME or any(_selects_moekit(part) for part in parts if part is not None)
 
 
-def _is_packed(model: Any) -> bool:
+def is_packed(model: Any) -> bool:
     return any(hasattr(host, NAME) for host in model.modules())
 
 
@@ -91,6 +92,10 @@ def set_experts_implementation(
     if packed - hosts.keys():
         usual(model, before)
         raise RuntimeError("these experts are packed for moekit: load the model again to switch")
+    if isinstance(experts_implementation, str) and experts_implementation != NAME and hosts:
+        raise NotImplementedError(
+            f"{type(model).__name__} cannot be switched from moekit: load the model again"
+        )
     if experts_implementation == NAME and not hosts:
         raise NotImplementedError(
             f"{type(model).__name__} has no experts that can be switched to moekit after loading"
@@ -99,9 +104,17 @@ def set_experts_implementation(
 
 def save_pretrained(usual: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     # Before the config is written, which would leave half a checkpoint.
-    if _is_packed(model):
+    if is_packed(model):
         refuse_to_save()
     return usual(model, *args, **kwargs)
+
+
+def _apply(usual: Callable[..., Any], model: Any, fn: Any, recurse: bool = True) -> Any:
+    # The blocks refuse first, or .to() would leave the layers before them moved or rounded.
+    for module in model.modules() if recurse else ():
+        if isinstance(module, MoE):
+            module._apply(fn)
+    return usual(model, fn, recurse)
 
 
 def _wrap(owner: Any, wrapper: Callable[..., Any]) -> None:
@@ -120,3 +133,4 @@ def install() -> None:
     _wrap(modeling_utils, get_hf_quantizer)
     for wrapper in (_load_pretrained_model, post_init, set_experts_implementation, save_pretrained):
         _wrap(PreTrainedModel, wrapper)
+    _wrap(PreTrainedModel, _apply)

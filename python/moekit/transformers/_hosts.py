@@ -14,7 +14,7 @@ from transformers.integrations.moe import _default_apply_gate
 from .. import _abi, _rank
 from .._block import MoE, fused_experts
 from .._describe import float_code, plain_encoding
-from .._layer import Layer
+from .._layer import Layer, refuse_new_weights
 from .._matrix import Expert, expert_of, unquantized
 from .._report import kernel_and_format, say
 from ._activation import activation_of
@@ -170,6 +170,7 @@ def release(host: Module, device: torch.device) -> None:
 
 def attach(host: Module, layer: Layer) -> None:
     host.add_module(NAME, MoE(layer))
+    host.register_load_state_dict_pre_hook(refuse_new_weights)
 
 
 @torch.no_grad()
