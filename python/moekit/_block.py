@@ -122,6 +122,7 @@ class MoE(torch.nn.Module):
         )
         assign(desc, num_experts=experts, hidden_size=width, intermediate_size=features)
         assign(desc, top_k=top_k, num_groups=num_groups, topk_groups=topk_groups)
+        _refuse_unused(desc, activation)
         if router is not None:
             expect_shape("router", router, experts, width)
             desc.router_dtype = float_code(router.dtype, "router")
@@ -191,6 +192,16 @@ class MoE(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Weights are not trained, so copies of a model can share them.
         return type(self)(self._layer)
+
+
+def _refuse_unused(given: _abi.Desc, activation: str) -> None:
+    """The library clears fields that do not apply, but whoever passes one expects an effect."""
+    normal = requested(given, {})
+    for name in ("activation_alpha", "activation_limit"):
+        if getattr(given, name) != getattr(normal, name):
+            raise ValueError(f"{name} is given, and the activation {activation!r} has none")
+    if given.topk_groups > max(given.num_groups, 1):
+        raise ValueError(f"topk_groups is {given.topk_groups}, and num_groups is not given")
 
 
 def fused_experts(

@@ -49,7 +49,7 @@ class Verdict:
 
 def float_code(dtype: torch.dtype, what: str) -> int:
     if dtype not in _abi.FLOATS:
-        raise TypeError(f"{what} is {dtype}, not bfloat16, float16 or float32")
+        raise TypeError(f"{what} is {dtype!r}, not {' or '.join(map(str, _abi.FLOATS))}")
     return _abi.FLOATS[dtype]
 
 
@@ -63,6 +63,9 @@ def assign(desc: _abi.Desc, **fields: Any) -> None:
 
 def _shard(options: Mapping[str, Any]) -> tuple[tuple[int, int], tuple[int, int]]:
     given = options.get("tensor_parallel", (0, 1)), options.get("expert_parallel", (0, 1))
+    for name, pair in zip(("tensor_parallel", "expert_parallel"), given, strict=True):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"{name} is {pair!r}, and must be (rank, size)")
     parallel = options.get("parallel")
     if parallel is not None and not isinstance(parallel, Parallel):
         raise TypeError(f"parallel is a {type(parallel).__name__}, not an experimental.Parallel")

@@ -52,6 +52,13 @@ def test_grouped_routing_with_a_bias(device):
     torch.testing.assert_close(weights, 2.5 * scores / scores.sum(-1, keepdim=True))
 
 
+def test_an_activation_takes_its_constants():
+    w = Weights()
+    x = w.random(9, H)
+    loose, tight = (w.block(activation="swiglu_clamped", activation_limit=n) for n in (99.9, 0.1))
+    assert error(loose(x), w.output(x)) < 0.01 < error(tight(x), w.output(x))
+
+
 def test_any_strides_and_leading_dimensions(device):
     w = Weights(device)
     block, x = w.block(), w.random(6, H)
@@ -156,6 +163,11 @@ def test_bad_calls_are_refused(device):
         (ValueError, "quantization 'int3'", {"quantization": "int3"}),
         (ValueError, "unknown back end", {"backend": "x" * 40}),
         (ValueError, "tp_rank is 2", {"tensor_parallel": (2, 2)}),
+        (TypeError, r"is 2, and must be \(rank, size\)", {"tensor_parallel": 2}),
+        (ValueError, "activation_limit is given, and .*'swiglu'", {"activation_limit": 7.0}),
+        (ValueError, "activation_alpha is given", {"activation_alpha": 1.7}),
+        (ValueError, "num_groups is not given", {"topk_groups": 2}),
+        (TypeError, "dtype is 'bfloat16', not torch.bfloat16", {"dtype": "bfloat16"}),
         (ValueError, "the device is meta", {"device": "meta"}),
         (NotImplementedError, "hopper was asked for", {"backend": "hopper"}),
         (TypeError, "unknown option 'quantize'", {"quantize": "fp8"}),
