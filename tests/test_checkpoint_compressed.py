@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from test_families_transformers import FROM_IDS, LAYER, TOKENS, library, run_moekit  # noqa: F401
+import torch
+from safetensors.torch import save_file
+from test_families_transformers import LAYER, TOKENS, run_moekit
 
-torch = pytest.importorskip("torch")
 ct = pytest.importorskip("compressed_tensors")
-save_file = pytest.importorskip("safetensors.torch").save_file
 
 HIDDEN, WIDTH = 256, 384
 SCHEMES = {
@@ -37,7 +37,7 @@ def calibrate(linear):
 
 @pytest.mark.parametrize("case", SCHEMES)
 @torch.no_grad()
-def test_layout_matches_compressed_tensors(library, tmp_path, case):  # noqa: F811
+def test_layout_matches_compressed_tensors(tmp_path, case):
     torch.manual_seed(0)
     preset, changes = SCHEMES[case]
     scheme = ct.quantization.preset_name_to_scheme(preset, ["Linear"]).model_dump()
@@ -67,5 +67,5 @@ def test_layout_matches_compressed_tensors(library, tmp_path, case):  # noqa: F8
     x = torch.randn(TOKENS, HIDDEN).bfloat16().float()
     expected = (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
     routing = {"ids": torch.zeros(TOKENS, 1, dtype=torch.int32), "weights": torch.ones(TOKENS, 1)}
-    output = run_moekit(library, tmp_path, x, FROM_IDS, **routing)
+    output = run_moekit(tmp_path, x, **routing)
     assert (output - expected).norm() / expected.norm() < 0.01

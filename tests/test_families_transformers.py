@@ -1,19 +1,15 @@
 """Each family's block against transformers' own, on a tiny random model that transformers saves.
 
-Run with `make test-checkpoints`. MOEKIT_LIBRARY names another library than build/libmoekit.so.
+Run with `make test-checkpoints`.
 """
 
-import ctypes
-import os
-from pathlib import Path
-
 import pytest
+import torch
+import transformers
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers", minversion="5.17")
+import moekit
 
 HIDDEN, WIDTH, EXPERTS, TOKENS, LAYER = 64, 32, 8, 40, 1
-FROM_HIDDEN, FROM_LOGITS, FROM_IDS = range(3)
 
 SMALL = {
     "vocab_size": 32,
@@ -82,55 +78,11 @@ CASES = {
 }
 
 
-class Call(ctypes.Structure):
-    _fields_ = [
-        ("size", ctypes.c_size_t),
-        ("tokens", ctypes.c_int64),
-        *((name, ctypes.c_void_p) for name in ("hidden", "output", "logits", "ids", "weights")),
-        ("routing_out", ctypes.c_void_p * 2),
-        ("entry", ctypes.c_int),
-        ("dtypes", ctypes.c_int * 3),
-        ("workspace", ctypes.c_void_p),
-        ("workspace_size", ctypes.c_size_t),
-        ("context", ctypes.c_void_p),
-        ("stream", ctypes.c_void_p),
-    ]
-
-
-@pytest.fixture(scope="module")
-def library():
-    built = Path(__file__).parents[1] / "build" / "libmoekit.so"
-    loaded = ctypes.CDLL(os.environ.get("MOEKIT_LIBRARY", str(built)))
-    loaded.moe_last_error.restype = ctypes.c_char_p
-    loaded.moe_workspace_size.restype = ctypes.c_size_t
-    return loaded
-
-
-def run_moekit(library, folder, hidden, entry, **routing):
-    def call(name, *arguments):
-        assert getattr(library, name)(*arguments) == 0, library.moe_last_error().decode()
-
-    # A size-tagged struct may be longer than the library's, so these need no field list.
-    desc, device = ((ctypes.c_size_t * 128)(1024) for _ in range(2))
-    checkpoint, layer, context = (ctypes.c_void_p() for _ in range(3))
-    call("moe_checkpoint_open", os.fsencode(folder), ctypes.byref(checkpoint))
-    call("moe_checkpoint_describe", checkpoint, ctypes.byref(ctypes.c_int32(LAYER)), desc)
-    call("moe_device_query", b"cpu", device)
-    call("moe_layer_create", desc, device, None, ctypes.c_size_t(0), ctypes.byref(layer))
-    call("moe_layer_load", layer, checkpoint, LAYER, None)
-    call("moe_context_create", device, ctypes.byref(context))
-    size = library.moe_workspace_size(layer, ctypes.c_int64(TOKENS))
-    arrays = dict(routing, hidden=hidden.bfloat16(), workspace=torch.empty(size, dtype=torch.uint8))
-    arrays["output"] = torch.empty_like(arrays["hidden"])
-    pointers = {name: array.data_ptr() for name, array in arrays.items()}
-    request = Call(
-        ctypes.sizeof(Call), TOKENS, entry=entry, workspace_size=size, context=context, **pointers
-    )
-    call("moe_forward", layer, ctypes.byref(request))
-    library.moe_context_destroy(context)
-    library.moe_layer_destroy(layer)
-    library.moe_checkpoint_close(checkpoint)
-    return arrays["output"].float()
+def run_moekit(folder, hidden, logits=None, ids=None, weights=None):
+    block, hidden = moekit.MoE.from_checkpoint(folder, LAYER), hidden.bfloat16()
+    if ids is None:
+        return block(hidden, logits).float()
+    return moekit.fused_experts(hidden, block, weights, ids).float()
 
 
 def make_model(case):
@@ -149,36 +101,36 @@ def make_model(case):
 
 
 def expectation(case, layer, x):
-    """What the block gives, and how to ask moekit for the same."""
+    """What the block gives, and the routing that moekit needs for the same."""
     if case == "gemma4_text":
         router = layer.router
         residual = torch.randn_like(x)
         _, weights, ids = router(residual)
         logits = router.proj(router.norm(residual) * router.scale * router.scalar_root_size)
-        return layer.experts(x, ids, weights), x, FROM_LOGITS, {"logits": logits}
+        return layer.experts(x, ids, weights), {"logits": logits}
     if case.endswith(":hashed"):
         tokens = torch.arange(TOKENS) % SMALL["vocab_size"]
         _, weights, ids = layer.mlp.gate(x, tokens)
-        return layer.mlp(x[None], tokens), x, FROM_IDS, {"ids": ids.int(), "weights": weights}
+        return layer.mlp(x[None], tokens), {"ids": ids, "weights": weights}
     names = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
     output = next(getattr(layer, name) for name in names if hasattr(layer, name))(x[None])
     output = output[0] if isinstance(output, tuple) else output
     if getattr(layer, "shared_mlp", None):
         output = output + layer.shared_mlp(x)
-    return output, x, FROM_HIDDEN, {}
+    return output, {}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_block_matches_transformers(library, tmp_path, case):
+def test_block_matches_transformers(tmp_path, case):
     with torch.no_grad():
         model = make_model(case)
         model.save_pretrained(tmp_path / "published", max_shard_size="100KB")
         model.save_pretrained(tmp_path / "fused", save_original_format=False)
         layer = getattr(model, "model", model).layers[LAYER].float()
         x = torch.randn(TOKENS, HIDDEN).bfloat16().float()
-        expected, hidden, entry, routing = expectation(case, layer, x)
+        expected, routing = expectation(case, layer, x)
     expected = expected.reshape(TOKENS, -1)
     for form in ("published", "fused"):
-        output = run_moekit(library, tmp_path / form, hidden, entry, **routing)
+        output = run_moekit(tmp_path / form, x, **routing)
         errors = (output - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < 0.02, form
