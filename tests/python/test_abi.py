@@ -1,4 +1,4 @@
-"""The ctypes declarations against the header."""
+"""The ctypes declarations against the header, and when the library is loaded."""
 
 import ctypes
 import os
@@ -61,3 +61,9 @@ def test_a_missing_library_is_named():
     command = [sys.executable, "-c", "import moekit"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert "ImportError: cannot load moekit's library (/nowhere/libmoekit.so" in result.stderr
+
+
+def test_without_vllms_switch_nothing_is_loaded(monkeypatch):
+    monkeypatch.delenv("MOEKIT_VLLM", raising=False)
+    code = "import sys, moekit_vllm; moekit_vllm.register(); assert 'moekit' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -65,7 +65,7 @@ def test_dummy_weights(model, stored, flags, line, tmp_path):
     with serve(bare, tmp_path / "log", "--load-format", "dummy", *flags) as url:
         assert ask(url, bare, "completions", prompt=PROMPT)["finish_reason"]
     log = (tmp_path / "log").read_text()
-    assert line in log and "the experts ran 0" not in log and "MISSING" not in log
+    assert line in log and re.search("the experts ran [1-9]", log) and "MISSING" not in log
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import importlib.metadata
 import json
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -137,11 +136,6 @@ def test_a_model_with_its_own_experts_is_refused(load_in_vllm, tmp_path):
     build("gpt_oss").save_pretrained(tmp_path)
     with pytest.raises(NotImplementedError, match="GptOssRoutedExperts .* cannot use moekit"):
         load_in_vllm(tmp_path, skip_tokenizer_init=True)
-
-
-def test_without_the_switch_nothing_is_loaded():
-    code = "import sys, moekit_vllm; moekit_vllm.register(); assert 'moekit' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.fixture
