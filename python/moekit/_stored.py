@@ -5,7 +5,7 @@ dense layers itself, and may have no files, so its tensors are read here.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -44,7 +44,12 @@ class Scheme:
     dynamic_inputs: bool = False
 
     @classmethod
-    def of(cls, config: Mapping[str, Any] | None) -> "Scheme":
+    def of(
+        cls,
+        config: Mapping[str, Any] | None,
+        side_file: Callable[[str], Mapping[str, Any] | None] = lambda name: None,
+    ) -> "Scheme":
+        """`side_file` gives a JSON file of the checkpoint's, which fills in what `config` omits."""
         if not config:
             return cls()
         method = _word(config, "quant_method") or "modelopt"
@@ -52,6 +57,9 @@ class Scheme:
             raise NotImplementedError(
                 f"quant_method is {method!r}, and moekit reads {', '.join(_METHODS)}"
             )
+        if method == "gptq":
+            stated = {key: value for key, value in config.items() if value is not None}
+            config = {**(side_file("quantize_config.json") or {}), **stated}
         packing = _word(config, "checkpoint_format", "format", "version")
         packing = "marlin" if config.get("is_marlin_format") else packing
         if method in ("gptq", "awq") and packing not in ("", "gptq", "gptq_v2", "gemm"):

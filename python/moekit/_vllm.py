@@ -16,6 +16,7 @@ from vllm.config import get_current_vllm_config
 from vllm.config.quantization import QUANT_KEY_NAMES
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from . import _abi
 from ._block import MoE, fused_experts
@@ -101,7 +102,10 @@ class MoekitMethod(FusedMoEMethodBase):
         config, parallel = get_current_vllm_config(), self.moe.moe_parallel_config
         self.name, self.model = layer.layer_name, config.model_config.model
         self.load_format = str(config.load_config.load_format)
-        self.scheme = Scheme.of(config.model_config.model_arch_config.quantization_config)
+        self.scheme = Scheme.of(
+            config.model_config.model_arch_config.quantization_config,
+            lambda name: get_hf_file_to_dict(name, self.model, config.model_config.revision),
+        )
         self.desc = _describe(layer)
         self.options = {
             "backend": backend,

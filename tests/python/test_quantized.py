@@ -178,6 +178,16 @@ def test_gptq_v2_is_told_from_gptq(qwen, tmp_path):
         load(rewrite(folder, tmp_path / "unnamed", tensors))
 
 
+def test_gptq_settings_may_stand_in_the_side_file_alone(qwen, tmp_path):
+    folder, _ = export(qwen, tmp_path, "gptq_v2_int8", only=r".*layers\.0\.mlp\..*_proj\.weight")
+    expected = logits(load(folder))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "quantize_config.json").write_text(json.dumps(config["quantization_config"]))
+    del config["quantization_config"]["checkpoint_format"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert torch.equal(logits(load(folder)), expected)
+
+
 def test_unknown_methods_and_second_quantizations_are_refused(qwen, tmp_path):
     folder, _ = export(qwen, tmp_path, "awq")
     with pytest.raises(NotImplementedError, match="already int4"):

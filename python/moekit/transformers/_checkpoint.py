@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +33,12 @@ def opened_slices(files: Sequence[str] | None) -> Iterator[Slices]:
         names = [name for name in files or () if name.endswith(".safetensors")]
         opens = [stack.enter_context(safe_open(name, "pt")) for name in names]
         yield {key: file.get_slice(key) for file in opens for key in file.keys()}
+
+
+def side_file(files: Sequence[str], name: str) -> Any:
+    """A JSON file beside the weights, or None."""
+    path = Path(files[0]).with_name(name)
+    return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def _is_quantized(parts: Slices) -> bool:

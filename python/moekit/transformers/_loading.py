@@ -1,6 +1,7 @@
 """from_pretrained with moekit: each layer is packed as it arrives, so no second copy builds up."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from .._parallel import Parallel
 from .._report import announce
 from .._stored import Scheme
 from . import _hosts
-from ._checkpoint import StoredExperts, opened_slices, sort_tensors
+from ._checkpoint import StoredExperts, opened_slices, side_file, sort_tensors
 from ._dense import Expanded
 
 
@@ -77,7 +78,7 @@ class Loader(HfQuantizer):
 
     def __init__(self, config: MoekitConfig, stored: dict[str, Any] | None) -> None:
         super().__init__(config, pre_quantized=False)
-        self.options, self.scheme = options_of(config), Scheme.of(stored)
+        self.options, self.stored, self.scheme = options_of(config), stored, Scheme.of(stored)
         self.bytes_per_weight = _bytes_per_weight(config.quantization, stored)
         self.hosts: dict[str, Any] = {}
         self.arrived: dict[str, dict[str, Tensor]] = {}
@@ -137,6 +138,7 @@ class Loader(HfQuantizer):
         dummy = isinstance(self.quantization_config, DummyConfig)
         with opened_slices(files if state is None else None) as slices:
             if slices:
+                self.scheme = Scheme.of(self.stored, functools.partial(side_file, files))
                 expanded, stored = sort_tensors(slices, self.scheme, _renamer(model, config))
                 self.expanded = sum(isinstance(part, Expanded) for part in expanded.values())
                 state = expanded if stored or self.expanded else None
