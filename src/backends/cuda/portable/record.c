@@ -25,40 +25,8 @@ static bool accepts(moe_bank *bank, const moe_device *device, int32_t precision,
     return true;
 }
 
+#define ENGINE portable
 #ifdef MOE_CUDA_ARCHS
-MOE_INSTANCES(MOE_DECLARE_INSTANCE, portable)
-static moe_engine engine = {MOE_INSTANCES(MOE_LIST_INSTANCE, portable)};
-
-static moe_status load(const moe_model *model) {
-    return moe_gpu_load(engine, model);
-}
-
-static moe_status forward(const moe_model *model, const moe_pass *pass) {
-    return moe_gpu_forward(engine, model, pass);
-}
-
-static moe_status decode(const moe_model *model, const moe_pass *pass) {
-    return moe_gpu_decode(engine, model, pass);
-}
-#define IF_BUILT(function) function
-#else
-#define IF_BUILT(function) NULL
+#define ENGINE_BUILT
 #endif
-
-static const moe_backend portable = {
-    .name = "portable",
-    .on_gpu = true,
-    .built = built,
-    .accepts = accepts,
-    .expert_bytes = moe_gpu_expert_bytes,
-    .load = IF_BUILT(load),
-    .pack = IF_BUILT(moe_gpu_pack),
-    .workspace = IF_BUILT(moe_gpu_workspace),
-    .route = IF_BUILT(moe_gpu_route),
-    .project = IF_BUILT(moe_gpu_project),
-    .normalize = IF_BUILT(moe_gpu_normalize),
-};
-
-const moe_kernel moe_portable_monolithic = {"portable.monolithic", &portable,
-                                            &moe_gpu_fused_routing, IF_BUILT(decode)};
-const moe_kernel moe_portable_modular = {"portable.modular", &portable, NULL, IF_BUILT(forward)};
+#include "backends/cuda/record.h"
