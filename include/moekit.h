@@ -195,9 +195,9 @@ typedef struct moe_desc {
  * Functions that take a description do this to a copy. */
 MOE_API moe_status moe_desc_normalize(moe_desc *desc);
 
-/* Asks for the unquantized experts of `desc` to be quantized while they load. `name` is fp8,
- * fp8_channel, fp8_block, mxfp8, int4, int8, mxfp4 or nvfp4. Experts that are already in that
- * format stay as they are; any other quantized format is refused. */
+/* Asks for the unquantized experts of `desc` to be quantized while they load. `name` is fp8 (or
+ * fp8_tensor), fp8_channel, fp8_block, mxfp8, int4, int8, mxfp4 or nvfp4. Experts that are already
+ * in that format stay as they are; any other quantized format is refused. */
 MOE_API moe_status moe_desc_quantize(moe_desc *desc, const char *name);
 
 /* The name that other libraries give this routing, such as "DeepSeekV3", or "Unspecified". */

@@ -30,6 +30,7 @@ endforeach()
 set(wrapped malloc calloc realloc strdup free mmap munmap json_tokener_parse_ex)
 list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
 target_link_options(test_resources PRIVATE ${wrapped})
+target_link_options(test_refused_launch PRIVATE LINKER:--wrap=cudaLaunchKernelExC)
 
 include(tests/parallel/build.cmake)
 include(tests/initializers.cmake)

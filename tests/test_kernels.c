@@ -189,6 +189,24 @@ static void rows_per_expert(void) {
     }
 }
 
+/* Hopper's blocks then work in pairs. The shapes give each product an odd and an even number of
+ * tiles, and the experts odd and even numbers of token tiles, so that pairs straddle them all. */
+static void experts_of_many_tiles(void) {
+    static const int32_t shapes[][2] = {{768, 640}, {1024, 512}, {640, 1024}, {512, 320}};
+    static const int formats[] = {MOE_FORMAT_BF16, MOE_FORMAT_FP8_BLOCK, MOE_FORMAT_FP8_TENSOR};
+    for (int i = 0; on_gpu() && i < MOE_COUNT(shapes) * MOE_COUNT(formats); i++) {
+        moe_desc desc = encoded_layer(shapes[i % 4][0], shapes[i % 4][1], formats[i / 4], false);
+        desc.num_experts = 7;
+        desc.activation = i % 5 == 4 ? MOE_RELU2 : MOE_SWIGLU;
+        add_shared(&desc, i % 3 ? 0 : 384, formats[i / 4], true);
+        pool p = pool_create(&desc, 11);
+        for (walk w = walk_over("", &desc); walk_next_loaded(&w);)
+            for (int64_t tokens = 700; !w.monolithic && tokens < 5000; tokens += tokens / 3)
+                run_trial(&p, w.layer, (trial){.tokens = tokens});
+        pool_destroy(&p);
+    }
+}
+
 static void one_shard(void) {
     for (int e = 0; e < MAIN_ENCODINGS; e++) {
         moe_desc desc = encoded_layer(128, 328, e, e % 2);
@@ -291,6 +309,7 @@ int main(int argc, char **argv) {
         SUITE_TEST(f32_on_the_cpu),
         SUITE_TEST(many_experts),
         SUITE_TEST(rows_per_expert),
+        SUITE_TEST(experts_of_many_tiles),
         SUITE_TEST(one_shard),
         SUITE_TEST(shards_sum_to_the_whole),
         SUITE_TEST(capped_workspace),

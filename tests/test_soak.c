@@ -35,19 +35,27 @@ static moe_desc layer_at(int index) {
     return desc;
 }
 
+/* Experts of several token tiles, for which blocks are launched in pairs. */
+static const int64_t prefill[GRAPH_CALLS] = {1300, 5, 700};
+
 /* The layers take the neighbours in turn. */
 static void soak(int streams, int replays, neighbour *const neighbours[2]) {
     int right = 0;
     for (int i = 0; i < MOE_COUNT(layers); i++) {
         const moe_desc desc = layer_at(i);
         pool p = pool_create(&desc, 17);
-        for (walk w = walk_over("", &desc); walk_next_loaded(&w);)
+        for (walk w = walk_over("", &desc); walk_next_loaded(&w);) {
             for (int n = 0; n < (w.reference ? 1 : PLANS); n++) {
                 const moe_entry entry = (i + n) % (w.monolithic ? MOE_FROM_IDS : ENTRIES);
                 right += check_replays(&p, w.layer,
                                        (replay_plan){entry, plans[w.monolithic][n], streams,
                                                      on_gpu() ? replays : 4, neighbours[i % 2]});
             }
+            if (on_gpu() && !w.monolithic)
+                right += check_replays(&p, w.layer,
+                                       (replay_plan){MOE_FROM_HIDDEN, prefill, streams,
+                                                     replays / 20, neighbours[i % 2]});
+        }
         pool_destroy(&p);
     }
     printf("             %d replays of %d calls were right\n", right, GRAPH_CALLS);

@@ -43,6 +43,7 @@ MOE_DEVICE void decide(const moe_decode_params &p, Ring ring, Control &control, 
             barrier_wait(oldest.full() + landing, oldest.parity);
             oldest.advance();
         }
+        ring.wait_empty();
     };
     const Division up(p.bank.layout, MOE_GEMM_UP, groups);
     for (uint32_t n = 0;; n++) {
@@ -53,7 +54,7 @@ MOE_DEVICE void decide(const moe_decode_params &p, Ring ring, Control &control, 
         (chunk.gemm == MOE_GEMM_UP ? up : Division(p.bank.layout, MOE_GEMM_DOWN, groups))
             .for_segments(chunk.index, [&](int group, const Segment &s, bool) {
                 stream_weights<Engine>(ring, p.bank, uniform(control.groups.expert[group]), s,
-                                       landing, false, pace);
+                                       landing, Readers::none, pace);
             });
         if (chunk.gemm == MOE_GEMM_DOWN)
             return wait_for_copies();

@@ -154,13 +154,15 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
     if (buffers->preparation == MOE_PREPARE_NOTHING)
         p.rows.input = r->call->hidden;
     /* Rows beyond full_rows save a pass over the weights, which counts where there are few. */
-    const bool long_experts = kernels->full_rows && mean_rows >= 4LL * kernels->full_rows;
+    const bool long_experts = kernels->full_rows && mean_rows >= 6LL * kernels->full_rows;
     p.rows.tile_rows =
         moe_tile_rows(layout, mean_rows, r->states.tokens,
                       long_experts ? kernels->full_rows : kernels->tile_rows, ring_bytes);
     if (p.rows.tile_rows > kernels->swapped_rows)
         p.rows.full_rows = (int32_t)moe_min(p.rows.tile_rows, kernels->full_rows);
-    p.ring = moe_grouped_ring(layout, p.rows.tile_rows, mean_rows, ring_bytes);
+    p.ring =
+        moe_grouped_ring(&p.bank, &p.rows, mean_rows, model->device.multiprocessors, ring_bytes);
+    p.paired = kernels->pairs && mean_rows > p.rows.tile_rows;
     p.lookahead = 32 * 1024 / layout->step_bytes;
     p.prefetch_bytes = mean_rows >= 2 ? 256 * 1024 : 0;
 
@@ -203,11 +205,10 @@ static moe_status launch_dispatch(const run *r, const moe_grouped_params *groupe
 }
 
 static moe_status launch_grouped(const run *r, grouped_launch *g) {
-    return moe_launch(&r->on, "moekit.grouped", g->kernel, moe_extent(g->blocks, 1),
-                      MOE_GROUPED_THREADS, g->shared_bytes, &g->params);
+    return moe_launch_grouped(&r->on, g->kernel, g->blocks, g->shared_bytes, &g->params);
 }
 
-static moe_status forward_grouped(const run *r, moe_engine engine) {
+static moe_status launch_grouped_stages(const run *r, moe_engine engine) {
     const moe_model *model = r->model;
     const moe_buffers *b = &r->buffers;
     grouped_launch routed = {0}, shared = {0};
@@ -241,6 +242,16 @@ static moe_status forward_grouped(const run *r, moe_engine engine) {
     return moe_launch(&r->on, "moekit.combine", moe_combine_kernel,
                       moe_extent(moe_ceil_div(warps, MOE_HELPER_THREADS / 32), 1),
                       MOE_HELPER_THREADS, 0, &params);
+}
+
+/* `route` counts rows and `combine` clears them. If a launch between the two is refused, the
+ * context must still serve the next call. */
+static moe_status forward_grouped(const run *r, moe_engine engine) {
+    const moe_status status = launch_grouped_stages(r, engine);
+    if (status != MOE_OK &&
+        cudaMemsetAsync(r->counters, 0, sizeof *r->counters, r->call->stream) != cudaSuccess)
+        (void)cudaGetLastError();
+    return status;
 }
 
 static moe_status forward(moe_engine engine, const moe_model *model, const moe_pass *pass,

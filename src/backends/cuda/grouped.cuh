@@ -19,6 +19,7 @@ struct GroupedControl {
     RingBarriers ring;
     Queue<Task> queue;
     uint64_t stored[Queue<Task>::depth]; // the consumers have stored a task's results
+    Mailboxes mailboxes;
 
     MOE_DEVICE uint32_t stored_barrier(uint32_t n) {
         return shared_address(stored + n % Queue<Task>::depth);
@@ -26,23 +27,26 @@ struct GroupedControl {
 };
 static_assert(sizeof(GroupedControl) <= MOE_GROUPED_CONTROL && sizeof(Maxima) <= MOE_FP8_CONTROL);
 
-// Within a team, consecutive tickets take the same weights to each of its token tiles.
+// Within a team, consecutive tickets take the same weights to each of its token tiles. `others`
+// names the partner if the other of tickets 2 n and 2 n + 1 does so.
 MOE_DEVICE Task task_of(const moe_grouped_params &p, uint32_t ticket, uint32_t token_tiles,
-                        bool &reused) {
+                        Readers &others) {
     const uint32_t ups = token_tiles * p.bank.layout.gemm[MOE_GEMM_UP].tiles;
     const int gemm = ticket >= ups;
-    const uint32_t tiles = p.bank.layout.gemm[gemm].tiles;
-    ticket -= gemm ? ups : 0;
-    uint32_t index = ticket / tiles, tile = ticket % tiles;
-    if (index >= token_tiles)
-        return {-1};
+    const uint32_t tiles = p.bank.layout.gemm[gemm].tiles, nth = ticket - (gemm ? ups : 0);
+    uint32_t index = nth / tiles, tile = nth % tiles;
     moe_token_tile tokens = p.rows.tiles[index];
-    reused = tokens.team_size > 1;
-    if (reused) {
-        const uint32_t within = tokens.team_rank * tiles + tile, size = tokens.team_size;
+    others = Readers::none;
+    if (tokens.team_size > 1) {
+        const uint32_t size = tokens.team_size, place = tokens.team_rank * tiles + tile;
+        // A team that starts on an odd ticket gives that its last task, to keep the rest paired.
+        const uint32_t last = size * tiles - 1, odd = (ticket - place) % 2;
+        const uint32_t within = place < odd ? last : place - odd;
         index += within % size - tokens.team_rank;
         tile = within / size;
         tokens = p.rows.tiles[index];
+        others = (within ^ 1) / size == tile && (within | 1) + odd <= last ? Readers::partner
+                                                                           : Readers::later_blocks;
     }
     return {gemm, tokens.expert, int(tile), int(index), tokens.first_row, tokens.rows};
 }
@@ -63,22 +67,44 @@ MOE_DEVICE void prefetch_first_task(const moe_grouped_params &p) {
     }
 }
 
-template <class Engine>
+// The first of two paired blocks claims two tickets at a time, and both stop together.
+template <class Engine, class Partner>
 MOE_DEVICE void decide(const moe_grouped_params &p, Ring ring, GroupedControl &control) {
-    uint32_t ticket = lane_id() == 0 ? take_ticket(p.rows.ticket) : 0;
+    Partner partner(control.mailboxes);
+    const bool paired = Partner::possible && p.paired;
+    const uint32_t rank = paired ? Partner::rank() : 0;
+    const bool claims = rank == 0 && lane_id() == 0;
+    uint32_t claimed = claims ? take_ticket(p.rows.ticket) : 0;
     const uint32_t token_tiles = uniform(*p.rows.tile_count);
-    for (uint32_t n = 0;; n++) {
-        bool reused = false;
-        const Task task = task_of(p, uniform(ticket), token_tiles, reused);
-        control.queue.post(n, task);
-        if (task.gemm < 0)
-            return;
+    const uint32_t tasks =
+        token_tiles * (p.bank.layout.gemm[0].tiles + p.bank.layout.gemm[1].tiles);
+    for (uint32_t n = 0;;) {
+        uint32_t first = uniform(claimed);
+        // A pair whose tasks straddle the two products may leave its rings out of step for good.
+        bool in_step = false;
+        if (paired) {
+            const uint2 theirs = partner.exchange({first, ring.slot()});
+            first = 2 * uniform(rank ? theirs.x : first);
+            in_step = uniform(theirs.y) == ring.slot();
+        }
+        if (first >= tasks)
+            return control.queue.post(n, {-1});
+        if (first + rank == tasks) // the last task is the partner's
+            continue;
+        Readers others;
+        const Task task = task_of(p, first + rank, token_tiles, others);
+        if (others == Readers::partner && !in_step)
+            others = Readers::later_blocks;
+        control.queue.post(n++, task);
         // Late enough to keep the blocks balanced, and early enough to hide the ticket's latency.
         const int steps = p.bank.layout.gemm[task.gemm].steps, claim = max(0, steps - p.lookahead);
         stream_weights<Engine>(ring, p.bank, task.expert, {task.gemm, task.tile, 0, steps}, 0,
-                               reused, [&](int step) {
-                                   if (step == claim && lane_id() == 0)
-                                       ticket = take_ticket(p.rows.ticket);
+                               others, [&](int step) {
+                                   if (step == claim && claims)
+                                       claimed = take_ticket(p.rows.ticket);
+                                   ring.wait_empty();
+                                   if (others == Readers::partner)
+                                       partner.exchange();
                                });
     }
 }
@@ -223,8 +249,11 @@ class Consumer {
         return *reinterpret_cast<Maxima *>(reinterpret_cast<uint8_t *>(&control) +
                                            MOE_GROUPED_CONTROL);
     }
+    // What the first product quantizes its output with. Others would only wait for the load.
     MOE_DEVICE float fixed_scale() const {
-        return Codec::fp8 ? static_scale(p.bank, task().expert, MOE_GEMM_DOWN) : 0.0f;
+        return Codec::fp8 && gemm == MOE_GEMM_UP
+                   ? static_scale(p.bank, task().expert, MOE_GEMM_DOWN)
+                   : 0.0f;
     }
 
     // Runs tasks while they have more than Fewer and at most Most rows. Those widths share one
@@ -276,6 +305,7 @@ class Consumer {
 template <class Engine, class Codec>
 __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
     grouped(const __grid_constant__ moe_grouped_params p) {
+    using Partner = typename Engine::template Partner<Codec>;
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &control =
         *reinterpret_cast<GroupedControl *>(memory + p.ring.stages * p.ring.stage_bytes);
@@ -283,6 +313,7 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
     const int warp = warp_id();
     control.ring.init(p.ring.stages, Engine::fetch_arrivals + token_threads);
     control.queue.init(1);
+    control.mailboxes.init();
     init_barriers(Queue<Task>::depth, [&](int i) {
         barrier_init(control.stored_barrier(i), consumer_warps * warp_arrivals);
     });
@@ -290,6 +321,8 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
     if (warp == deciding_warp)
         prefetch_first_task<Engine>(p);
     __syncthreads();
+    if (p.paired)
+        Partner::meet();
     // Only after the wait, so that an independent successor may rely on it.
     if (!p.independent)
         wait_for_predecessor();
@@ -301,7 +334,7 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
     } else {
         Engine::template give_registers<Codec>();
         if (warp == deciding_warp)
-            decide<Engine>(p, ring, control);
+            decide<Engine, Partner>(p, ring, control);
         else if (warp == publishing_warp)
             publish(p, control);
         else

@@ -17,19 +17,35 @@ static moe_status launch_stage(const char *stage, const cudaLaunchConfig_t *conf
     return status == MOE_OK ? MOE_OK : MOE_FAIL(status, "%s: %s", stage, moe_last_error());
 }
 
-moe_status moe_launch(const moe_queue *on, const char *stage, const void *kernel, dim3 grid,
-                      int threads, int shared_bytes, const void *params) {
-    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                   .val.programmaticStreamSerializationAllowed = 1};
+static moe_status launch_overlapped(const moe_queue *on, const char *stage, const void *kernel,
+                                    dim3 grid, int threads, int shared_bytes, const void *params,
+                                    bool paired) {
+    cudaLaunchAttribute attributes[] = {
+        {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+         .val.programmaticStreamSerializationAllowed = 1},
+        {.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {2, 1, 1}},
+    };
     const cudaLaunchConfig_t config = {
         .gridDim = grid,
         .blockDim = moe_extent(threads, 1),
         .dynamicSmemBytes = (size_t)shared_bytes,
         .stream = on->stream,
-        .attrs = &overlap,
-        .numAttrs = moe_gpu_code_arch(on->device->arch) >= 90,
+        .attrs = attributes,
+        .numAttrs = moe_gpu_code_arch(on->device->arch) >= 90 ? 1U + paired : 0,
     };
     return launch_stage(stage, &config, kernel, params);
+}
+
+moe_status moe_launch(const moe_queue *on, const char *stage, const void *kernel, dim3 grid,
+                      int threads, int shared_bytes, const void *params) {
+    return launch_overlapped(on, stage, kernel, grid, threads, shared_bytes, params, false);
+}
+
+moe_status moe_launch_grouped(const moe_queue *on, const void *kernel, int64_t blocks,
+                              int shared_bytes, const moe_grouped_params *params) {
+    return launch_overlapped(on, "moekit.grouped", kernel,
+                             moe_extent(moe_round_up(blocks, 1 + params->paired), 1),
+                             MOE_GROUPED_THREADS, shared_bytes, params, params->paired);
 }
 
 moe_status moe_launch_router(const moe_queue *on, const char *stage,

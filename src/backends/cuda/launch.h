@@ -19,6 +19,9 @@ static inline dim3 moe_extent(int64_t x, int64_t y) {
 moe_status moe_launch(const moe_queue *on, const char *stage, const void *kernel, dim3 grid,
                       int threads, int shared_bytes, const void *params);
 
+moe_status moe_launch_grouped(const moe_queue *on, const void *kernel, int64_t blocks,
+                              int shared_bytes, const moe_grouped_params *params);
+
 moe_status moe_launch_router(const moe_queue *on, const char *stage,
                              const moe_router_params *params);
 

@@ -174,6 +174,7 @@ typedef struct moe_grouped_params {
     int32_t lookahead;      /* steps before a tile's end at which the next is claimed */
     int32_t prefetch_bytes; /* of its likely first tile, that a block asks L2 for while it waits */
     bool independent;       /* of the kernel just before it, which had waited for the dispatch */
+    bool paired;            /* its blocks are launched in clusters of two */
 } moe_grouped_params;
 
 typedef struct moe_combine_params {
@@ -220,6 +221,7 @@ typedef struct moe_gemm_kernels {
     int32_t tile_rows; /* the most tokens in a tile that its registers allow */
     /* A tile with more than swapped_rows costs as much as one with full_rows, if that is not 0. */
     int32_t swapped_rows, full_rows;
+    bool pairs; /* whether grouped blocks can share their weights in clusters of two */
 } moe_gemm_kernels;
 
 extern const void *const moe_pack_kernel, *const moe_route_kernel;

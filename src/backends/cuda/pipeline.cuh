@@ -136,12 +136,36 @@ struct Copy {
     uint32_t to, bytes;
 };
 
+// Where a block gets its partner's messages. There are two, used in turn, because the next may be
+// sent before the last has been read.
+struct Mailboxes {
+    uint64_t delivered[2];
+    uint2 message[2];
+
+    MOE_DEVICE void init() {
+        init_barriers(2, [&](int i) { barrier_init(shared_address(delivered + i), 1); });
+    }
+};
+
+// For an engine whose blocks cannot work in pairs as in hopper/partner.cuh.
+struct NoPartner {
+    static constexpr bool possible = false;
+
+    MOE_DEVICE explicit NoPartner(const Mailboxes &) {}
+    static MOE_DEVICE uint32_t rank() { return 0; }
+    static MOE_DEVICE void meet() {}
+    MOE_DEVICE uint2 exchange(uint2 message = {}) { return message; }
+};
+
+// Who else will want a step's weights.
+enum class Readers { none, later_blocks, partner };
+
 // The deciding warp sends a segment's codes and scales, and with the last step its row terms.
-// They land on the barrier `landing` bytes past the stage's full barrier. `reused` says that other
-// blocks will want the same weights; `before` is called with each step.
-template <class Engine, class Before>
+// They land on the barrier `landing` bytes past the stage's full barrier. `await_stage` is called
+// with each step, and returns once its stage may be written.
+template <class Engine, class Await>
 MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert, const Segment &s,
-                               uint32_t landing, bool reused, Before before) {
+                               uint32_t landing, Readers others, Await await_stage) {
     const moe_gpu_layout &layout = bank.layout;
     const moe_gemm_layout &gemm = layout.gemm[s.gemm];
     const uint32_t pairs = moe_tile_pairs(&gemm, s.tile);
@@ -155,11 +179,10 @@ MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert,
         data + gemm.row_terms + moe_stream_offset(&gemm, s.tile, 0, 1, layout.term_bytes);
     ScaleClock clock(layout, s);
     for (int step = s.first; step < s.end; step++) {
-        before(step);
         const uint32_t stage = ring.stage(),
                        scale_bytes = clock.tick() ? pairs * layout.record_bytes : 0;
-        ring.wait_empty();
-        Engine::fetch(ring.full() + landing, reused, {codes, stage, pairs * layout.step_bytes},
+        await_stage(step);
+        Engine::fetch(ring.full() + landing, others, {codes, stage, pairs * layout.step_bytes},
                       {scales, stage + ring.shape.scales, scale_bytes},
                       {terms, stage + ring.shape.row_terms,
                        step + 1 == s.end ? pairs * layout.term_bytes : 0});

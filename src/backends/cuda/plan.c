@@ -44,11 +44,17 @@ int32_t moe_tile_rows(const moe_gpu_layout *layout, int64_t mean_rows, int64_t m
     return rows;
 }
 
-/* Where memory is the limit, a deeper ring only lengthens its queues, and costs 1 to 2%. */
-moe_ring_shape moe_grouped_ring(const moe_gpu_layout *layout, int32_t tile_rows, int64_t mean_rows,
-                                int32_t bytes) {
-    moe_ring_shape ring = moe_ring_for(layout, tile_rows, bytes);
-    if (mean_rows < MEMORY_BOUND_ROWS)
+/* Where memory is the limit, a deeper ring only lengthens its queues, and costs 1 to 2%. But a
+ * product with tiles for only a few blocks needs all that those can have in flight, unless they
+ * are busy expanding weights. */
+moe_ring_shape moe_grouped_ring(const moe_gpu_bank *bank, const moe_rows *rows, int64_t mean_rows,
+                                int32_t blocks, int32_t bytes) {
+    const moe_gpu_layout *layout = &bank->layout;
+    const int64_t tiles =
+        moe_min(bank->experts, rows->capacity) *
+        moe_min(layout->gemm[MOE_GEMM_UP].tiles, layout->gemm[MOE_GEMM_DOWN].tiles);
+    moe_ring_shape ring = moe_ring_for(layout, rows->tile_rows, bytes);
+    if (mean_rows < MEMORY_BOUND_ROWS && (4 * tiles > blocks || layout->codec > MOE_CODEC_FP8))
         ring.stages = (int32_t)moe_min(ring.stages, ENOUGH_KIB * 1024 / (2 * layout->step_bytes));
     return ring;
 }

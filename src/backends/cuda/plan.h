@@ -15,8 +15,8 @@ moe_ring_shape moe_ring_for(const moe_gpu_layout *layout, int32_t tokens, int32_
 int32_t moe_tile_rows(const moe_gpu_layout *layout, int64_t mean_rows, int64_t most_rows,
                       int32_t limit, int32_t bytes);
 
-moe_ring_shape moe_grouped_ring(const moe_gpu_layout *layout, int32_t tile_rows, int64_t mean_rows,
-                                int32_t bytes);
+moe_ring_shape moe_grouped_ring(const moe_gpu_bank *bank, const moe_rows *rows, int64_t mean_rows,
+                                int32_t blocks, int32_t bytes);
 moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes);
 
 /* The most stages that a decode block should be loading at once. */

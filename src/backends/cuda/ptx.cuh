@@ -34,6 +34,18 @@ MOE_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Within each four lanes, word i of lane j changes places with word j of lane i.
+MOE_DEVICE void transpose_in_quad(uint32_t *words) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const int bit = 1 + i / 2, low = i % 2 * (3 - bit);
+        const bool upper = lane_id() & bit;
+        const uint32_t got = __shfl_xor_sync(all_lanes, upper ? words[low] : words[low + bit], bit);
+        words[low] = upper ? got : words[low];
+        words[low + bit] = upper ? words[low + bit] : got;
+    }
+}
+
 // True in one lane of the warp, which calls it together.
 MOE_DEVICE bool elected() {
 #if __CUDA_ARCH__ >= 900

@@ -1,6 +1,7 @@
 // Hopper's engine: bulk copies, and wgmma by one warpgroup for each pair of row blocks.
 #pragma once
 
+#include "backends/cuda/hopper/partner.cuh"
 #include "backends/cuda/hopper/tall_fp8.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
 #include "backends/cuda/weights.cuh"
@@ -15,22 +16,6 @@ class Hopper {
                      ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(c.to),
                      "l"(c.from), "r"(c.bytes), "r"(barrier), "l"(policy)
                      : "memory");
-    }
-
-    // Issues one step of one block, with both operands in shared memory.
-    template <class Codec, int N>
-    static MOE_DEVICE void issue_block(const Ring &ring, const Seat &seat, int block, float *sums,
-                                       bool add) {
-        constexpr Operands types = Codec::fp8                       ? Operands::e4m3
-                                   : Codec::Half::dtype == MOE_BF16 ? Operands::bf16
-                                                                    : Operands::f16;
-        const uint32_t a =
-            descriptor(ring.stage() + (2 * seat.pair + block) * Codec::step_bytes / 2);
-        const uint32_t b = descriptor(ring.stage() + ring.shape.tokens);
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-            Wgmma<N>::template issue<types>(sums, add || j, b + j * descriptor_step,
-                                            a + j * descriptor_step);
     }
 
     // A step stays in flight while the next is issued.
@@ -62,15 +47,7 @@ class Hopper {
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             wait_for_stage(ring, gathered);
-            pin<N / 2>(partial[0]), pin<N / 2>(partial[1]);
-            wgmma_fence();
-            issue_block<Fp8, N>(ring, seat, 0, partial[0], false);
-            issue_block<Fp8, N>(ring, seat, 1, partial[1], false);
-            wgmma_commit();
-            wgmma_wait<0>();
-            pin<N / 2>(partial[0]), pin<N / 2>(partial[1]);
-            promote<N>(ring, layout, seat, 0, partial[0], sums[0]);
-            promote<N>(ring, layout, seat, 1, partial[1], sums[1]);
+            add_fp8_step<N>(ring, layout, seat, partial, sums);
             ring.advance();
             if (step + 1 < steps)
                 ring.release_previous();
@@ -143,6 +120,9 @@ class Hopper {
     template <class Codec>
     static constexpr int full_rows = Codec::fp8 ? TallFp8::full_rows : 0;
     static constexpr int fetch_arrivals = 1;
+    // Expanded weights are small for the time that they take, and gain nothing.
+    template <class Codec>
+    using Partner = std::conditional_t<Codec::expands, NoPartner, ClusterPartner>;
 
     template <class Codec>
     static MOE_DEVICE void take_registers() {
@@ -158,14 +138,18 @@ class Hopper {
     }
 
     // By a whole warp, which thereby makes its arrivals on `barrier`.
-    static MOE_DEVICE void fetch(uint32_t barrier, bool reused, Copy codes, Copy scales,
+    static MOE_DEVICE void fetch(uint32_t barrier, Readers others, Copy codes, Copy scales,
                                  Copy terms) {
         if (!elected())
             return;
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
                      "r"(codes.bytes + scales.bytes + terms.bytes)
                      : "memory");
-        bulk_copy(codes, barrier, reused);
+        const bool reused = others != Readers::none;
+        if (others == Readers::partner)
+            ClusterPartner::copy_half(codes, barrier);
+        else
+            bulk_copy(codes, barrier, reused);
         if (scales.bytes)
             bulk_copy(scales, barrier, reused);
         if (terms.bytes)

@@ -6,7 +6,7 @@
 // same operations as in a swapped tile.
 //
 // A few tokens beyond those 128 ride along as a swapped tile on the same stages. As a task of their
-// own they would bring all the weights through L2 again, and L2 is what limits these tiles.
+// own they would bring all the weights into a block again.
 #pragma once
 
 #include "backends/cuda/epilogue.cuh"
@@ -58,29 +58,6 @@ class TallFp8 {
                 __fmul_rn(tokens[i % 2], i / 2 % 2 ? blocks[i / 4].y : blocks[i / 4].x);
     }
 
-    MOE_DEVICE void multiply_riders(const Ring &ring, const Seat &seat) {
-        float partial[2][riders / 2] = {};
-        const uint32_t b =
-            descriptor(ring.stage() + ring.shape.tokens + full_rows * MOE_STEP_BYTES);
-        pin<riders / 2>(partial[0]), pin<riders / 2>(partial[1]);
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const int block = i / 4, j = i % 4;
-            const uint32_t a =
-                descriptor(ring.stage() + (2 * seat.pair + block) * Fp8::step_bytes / 2);
-            Wgmma<riders>::issue<Operands::e4m3>(partial[block], j, b + j * descriptor_step,
-                                                 a + j * descriptor_step);
-        }
-        wgmma_commit();
-        wgmma_wait<0>();
-        pin<riders / 2>(partial[0]), pin<riders / 2>(partial[1]);
-#pragma unroll
-        for (int block = 0; block < 2; block++)
-            promote<riders>(ring, layout, seat, block, partial[block], rider_sums[block],
-                            full_rows);
-    }
-
     MOE_DEVICE void finish_riders(const Ring &ring, const Seat &seat, Maxima &maxima, float fixed) {
         Task own = task;
         own.first_row += full_rows, own.rows -= full_rows;
@@ -107,8 +84,10 @@ class TallFp8 {
         for (int step = 0; step < steps; step++) {
             const uint32_t stage = ring.stage(), empty = ring.empty();
             const uint32_t a = descriptor(stage + ring.shape.tokens + first_token * MOE_STEP_BYTES);
-            if constexpr (Riders)
-                multiply_riders(ring, seat);
+            if constexpr (Riders) {
+                float own[2][riders / 2] = {};
+                add_fp8_step<riders>(ring, layout, seat, own, rider_sums, full_rows);
+            }
             float scales[2][2][2]; // by pair, block and token
 #pragma unroll
             for (int pair = 0; pair < 2; pair++) {
@@ -172,21 +151,26 @@ class TallFp8 {
                 values[i] = output<Gated>(first_pair + i / (32 / pairs), u, i / run % 4, i % run);
             const float scale = input_scale(values, fixed), inverse = __frcp_rn(scale);
             const int row = token + 8 * u;
-            if (row >= task.rows)
-                continue;
-            if (column == 0)
+            const bool exists = row < task.rows;
+            if (exists && column == 0)
                 p.rows.h_scales[first_row + row] = scale;
+            uint32_t words[8];
 #pragma unroll
-            for (int i = 0; i < 32; i += run) {
-                const int byte = first_output(Gated, first_pair + i / (32 / pairs), i / run % 4) %
-                                 MOE_STEP_BYTES;
-                auto *to = reinterpret_cast<uint32_t *>(p.rows.h + first_row * MOE_STEP_BYTES +
-                                                        moe_swizzled(row, byte));
+            for (int i = 0; i < 8; i++)
+                words[i] = pack_e4m3(values + 4 * i, inverse);
+            // A gated run is 4 bytes. Lanes trade theirs, since L2 takes whole sectors faster.
+            if constexpr (Gated)
+                transpose_in_quad(words), transpose_in_quad(words + 4);
+            constexpr int piece = Gated ? 4 : 2; // words
+#pragma unroll
+            for (int i = 0; i < 8 && exists; i += piece) {
+                uint8_t *to = p.rows.h + first_row * MOE_STEP_BYTES +
+                              moe_swizzled(row, 16 * i + 4 * piece * column);
                 if constexpr (Gated)
-                    *to = pack_e4m3(values + i, inverse);
+                    *reinterpret_cast<uint4 *>(to) = {words[i], words[i + 1], words[i + 2],
+                                                      words[i + 3]};
                 else
-                    *reinterpret_cast<uint2 *>(to) = {pack_e4m3(values + i, inverse),
-                                                      pack_e4m3(values + i + 4, inverse)};
+                    *reinterpret_cast<uint2 *>(to) = {words[i], words[i + 1]};
             }
         }
     }

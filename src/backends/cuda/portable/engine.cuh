@@ -24,6 +24,8 @@ class Portable {
     template <class Codec>
     static constexpr int full_rows = 0;
     static constexpr int fetch_arrivals = 32;
+    template <class Codec>
+    using Partner = NoPartner;
 
     template <class Codec>
     static MOE_DEVICE void take_registers() {}
@@ -33,7 +35,7 @@ class Portable {
     static MOE_DEVICE void before_fetch_rows() {}
     static MOE_DEVICE void prefetch(const uint8_t *, uint32_t) {}
 
-    static MOE_DEVICE void fetch(uint32_t barrier, bool, Copy codes, Copy scales, Copy terms) {
+    static MOE_DEVICE void fetch(uint32_t barrier, Readers, Copy codes, Copy scales, Copy terms) {
         // Codes come in multiples of this, which lets one address serve eight copies.
         constexpr uint32_t piece = 8 * 32 * 16;
 #pragma unroll 1
