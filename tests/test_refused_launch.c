@@ -34,7 +34,8 @@ static void refuse_each_launch(pool *p, const moe_layer *layer, int64_t tokens) 
             rig_collect(main_rig(), &b.call);
             break;
         }
-        refused(status, MOE_DEVICE_ERROR, "launch a kernel");
+        EXPECT(status == MOE_DEVICE_ERROR && strstr(moe_last_error(), "launch a kernel"),
+               "status %d, not a refused launch", status);
         succeeded(suite_memory()->wait(main_rig()->stream));
         run_batch(p, layer, &b);
     }

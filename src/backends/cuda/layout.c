@@ -19,10 +19,11 @@ static moe_dtype half_of(const moe_bank *bank) {
 }
 
 static moe_record record_of(const moe_bank *bank, const moe_gpu_layout *layout) {
+    /* A tensor's one scale too: it is then fewer bytes than a table of rows, and free to apply. */
+    if (layout->codec == MOE_CODEC_FP8 && bank->format.scale_rows > 1)
+        return MOE_RECORD_BLOCK;
     if (bank->format.scale_cols == MOE_WHOLE && !layout->zeros)
         return MOE_RECORD_NONE;
-    if (layout->codec == MOE_CODEC_FP8)
-        return MOE_RECORD_BLOCK;
     if (bank->format.scale != MOE_SCALE_FLOAT)
         return MOE_RECORD_BYTE;
     return bank->encoding.scale_dtype == layout->half ? MOE_RECORD_HALF : MOE_RECORD_WIDE;
@@ -40,7 +41,9 @@ static moe_gemm_layout place_gemm(const moe_bank *bank, moe_gpu_layout *layout, 
     moe_gemm_layout gemm = {.pairs = (int32_t)pairs,
                             .tiles = (int32_t)moe_ceil_div(pairs, 2),
                             .steps = (int32_t)moe_ceil_div(cols, step)};
-    gemm.period = layout->splits > 1 ? 1 : bank->format.scale_cols / step;
+    gemm.period = layout->splits > 1 || layout->record == MOE_RECORD_BLOCK
+                      ? 1
+                      : bank->format.scale_cols / step;
     gemm.records = (int32_t)moe_ceil_div(gemm.steps, gemm.period);
     gemm.codes = take(&layout->expert_bytes, pairs * gemm.steps * layout->step_bytes);
     gemm.scales = take(&layout->expert_bytes, pairs * gemm.records * layout->record_bytes);
