@@ -93,7 +93,7 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
             for (int step = s.first; step < s.end; step++, ring.advance()) {
                 if (!(own_slots >> ring.slot() & 1))
                     continue;
-                Stager<Codec>(p, control.groups, s.gemm, group, step).stage(ring, up, wait_for_ups);
+                stage_step<Codec>(p, control.groups, s.gemm, group, step, ring, up, wait_for_ups);
                 if constexpr (Codec::fp8)
                     Engine::order_with_engine();
                 barrier_sleep(ring.full() + landing, ring.parity);

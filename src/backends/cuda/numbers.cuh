@@ -91,7 +91,7 @@ template <int Count>
 struct alignas(2 * Count) Halves {
     uint32_t words[Count / 2];
 
-    MOE_DEVICE void unpack(moe_dtype dtype, float (&values)[Count]) const {
+    MOE_DEVICE void unpack(moe_dtype dtype, float *values) const {
 #pragma unroll
         for (int i = 0; i < Count / 2; i++) {
             const float2 both = unpack_halves(dtype, words[i]);

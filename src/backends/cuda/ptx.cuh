@@ -242,6 +242,16 @@ MOE_DEVICE void store_shared(uint32_t address, uint32_t value) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
+MOE_DEVICE void store_shared(uint32_t address, const uint32_t (&words)[1]) {
+    store_shared(address, words[0]);
+}
+
+MOE_DEVICE void store_shared(uint32_t address, const uint32_t (&words)[4]) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+}
+
 // ---- Arithmetic ----
 
 // (value & mask) | rest, in one instruction.
