@@ -116,6 +116,17 @@ static void shared_like_the_routed(void) {
     }
 }
 
+/* A GPU's decode launches split the multiprocessors by their bytes. Here either one is left with a
+ * single block, which then finishes more tiles than a warp has lanes. */
+static void lopsided_shared(void) {
+    for (int small = 0; on_gpu() && small < 2; small++) {
+        moe_desc desc = plain_layer(33 * 256, small ? 2560 : 64, 1, 1);
+        desc.weights = encodings[small ? MOE_FORMAT_BF16 : MOE_FORMAT_MXFP4];
+        add_shared(&desc, small ? 64 : 2560, small ? MOE_FORMAT_MXFP4 : MOE_FORMAT_BF16, small);
+        check_layer("", &desc);
+    }
+}
+
 static void without_a_router(void) {
     moe_desc desc = encoded_layer(192, 128, MOE_FORMAT_BF16, false);
     add_shared(&desc, 64, MOE_FORMAT_BF16, true);
@@ -305,6 +316,7 @@ int main(int argc, char **argv) {
         SUITE_TEST(weight_on_input),
         SUITE_TEST(shared_experts),
         SUITE_TEST(shared_like_the_routed),
+        SUITE_TEST(lopsided_shared),
         SUITE_TEST(without_a_router),
         SUITE_TEST(f32_on_the_cpu),
         SUITE_TEST(many_experts),

@@ -64,7 +64,7 @@ MOE_DEVICE void decide(const moe_decode_params &p, Ring ring, Control &control, 
 }
 
 // The last block to get here is past every use of the counters.
-MOE_DEVICE void leave_counters_clean(moe_counters *counters) {
+MOE_DEVICE void leave_counters_clean(moe_decode_counters *counters) {
     if (add_acquire_release(counters->blocks_done, 1) + 1 == gridDim.x)
         counters->ticket[0] = counters->chunks_done[0] = counters->blocks_done[0] = 0;
 }
@@ -114,12 +114,15 @@ MOE_DEVICE void write_output(const moe_decode_params &p, int tile, Division::Par
         if (col >= p.states.width)
             continue;
         const int index = token * p.bank.layout.gemm[MOE_GEMM_DOWN].tiles * 64 + col / 4;
-        const float4 more = p.addend ? reinterpret_cast<const float4 *>(p.addend)[index] : float4{};
-        float4 sum[1] = {};
+        float4 sum[1] = {}, more = {};
         const PartialSums partial = {p, MOE_GEMM_DOWN};
         if (parts.count)
             partial.load_heads(token, tile, quad, sum);
         partial.add_tails<1, 17>(token, quad, parts, sum);
+        if (p.addend) {
+            wait_for_predecessor();
+            more = __ldcg(reinterpret_cast<const float4 *>(p.addend) + index);
+        }
         const float values[4] = {sum->x + more.x, sum->y + more.y, sum->z + more.z,
                                  sum->w + more.w};
         if (p.sums)
@@ -271,7 +274,8 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
     auto &control = *reinterpret_cast<Control *>(memory + p.ring.stages * p.ring.stage_bytes);
     const Ring ring(p.ring, memory, control.ring);
     const int warp = warp_id();
-    let_successor_start();
+    if (!p.leads)
+        let_successor_start();
     prefetch_inputs(p);
     if (warp == first_stager && p.prefetch.bytes)
         Engine::prefetch(p.prefetch.first + blockIdx.x * p.prefetch.stride, p.prefetch.bytes);
@@ -280,7 +284,10 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
     control.queue.init(consumer_warps + stagers);
     control.groups.clear();
     Engine::order_with_engine();
-    wait_for_predecessor();
+    if (!p.follows)
+        wait_for_predecessor();
+    if (p.leads)
+        let_successor_start();
 
     uint32_t ticket = 0;
     int id = -1;

@@ -42,6 +42,9 @@ size_t moe_gpu_expert_bytes(const moe_bank *bank);
 /* The architecture of the code that this build would run on `arch`, or 0 if it has none. */
 int32_t moe_gpu_code_arch(int32_t arch);
 
+/* How many of a rank's experts that many tokens hit on average, under even routing. */
+double moe_experts_hit(const moe_model *model, int32_t tokens);
+
 /* The routing that the decode kernel does for itself: all of it. */
 extern const moe_fused_routing moe_gpu_fused_routing;
 

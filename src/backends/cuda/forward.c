@@ -109,26 +109,30 @@ static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank 
                                 bool joined) {
     const moe_device *device = &r->model->device;
     const moe_buffers *b = &r->buffers;
-    const bool shared = bank == &r->model->shared;
+    const bool shared = bank == &r->model->shared, two = !joined && r->model->shared.experts;
+    const int32_t beside = two ? moe_decode_shared_blocks(r->model, r->states.tokens) : 0;
+    const int32_t blocks = shared && beside ? beside : device->multiprocessors - beside;
+    const moe_decode_buffers *own = &b->decode[shared];
     moe_decode_params params = {
         .bank = moe_gpu_bank_of(bank),
         .states = r->states,
         .choice = shared ? (moe_choice){.routing.top_k = 1} : routed_choice(r),
         .positions = shared ? 1 : r->model->desc.top_k + joined,
-        .heads = {b->heads[0], b->heads[1]},
-        .tails = {b->tails[0], b->tails[1]},
+        .heads = {own->heads[0], own->heads[1]},
+        .tails = {own->tails[0], own->tails[1]},
         .addend = shared ? b->routed_sums : NULL,
-        .sums = !shared && !joined && r->model->shared.experts ? b->routed_sums : NULL,
-        .prefetch = moe_decode_prefetch(&r->model->shared, device->multiprocessors, shared),
-        .counters = r->counters,
+        .sums = two && !shared ? b->routed_sums : NULL,
+        .prefetch = moe_decode_prefetch(&r->model->shared, blocks, shared),
+        .counters = &r->counters->decode[shared],
+        .leads = beside && !shared,
+        .follows = beside && shared,
     };
     params.choice.gate_logits = b->gate_logits;
     params.ring = moe_decode_ring(&params.bank.layout, device->shared_memory - MOE_DECODE_CONTROL);
-    params.in_flight =
-        moe_decode_in_flight(&params.bank.layout, &params.ring, r->states.tokens * params.positions,
-                             device->multiprocessors);
+    params.in_flight = moe_decode_in_flight(&params.bank.layout, &params.ring,
+                                            r->states.tokens * params.positions, blocks);
     return moe_launch(&r->on, "moekit.decode", moe_kernels_for(engine, &params.bank.layout)->decode,
-                      moe_extent(device->multiprocessors, 1), MOE_DECODE_THREADS,
+                      moe_extent(blocks, 1), MOE_DECODE_THREADS,
                       params.ring.stages * params.ring.stage_bytes + MOE_DECODE_CONTROL, &params);
 }
 
@@ -262,7 +266,8 @@ static moe_status forward(moe_engine engine, const moe_model *model, const moe_p
         return forward_grouped(&r, engine);
     const bool joined = shared_joins_routed(model);
     MOE_TRY(launch_decode(&r, engine, &model->routed, joined));
-    /* Last, so that both launches can fetch its weights while they start. */
+    /* Last, so that both launches can fetch its weights while they start, and since it has no
+     * routing to make up for starting later. */
     return model->shared.experts && !joined ? launch_decode(&r, engine, &model->shared, false)
                                             : MOE_OK;
 }

@@ -30,12 +30,16 @@ enum {
     MOE_ROUTER_LARGE_EXPERTS = 32,
 };
 
+typedef struct moe_decode_counters {
+    uint32_t ticket[32], chunks_done[32], blocks_done[32];
+    uint32_t tile_parts[MOE_MAX_WIDTH / (2 * MOE_PAIR_ROWS)];
+} moe_decode_counters;
+
 /* The context's memory. */
 typedef struct moe_counters {
     /* Rows per local expert. A sector each, so that their atomics do not queue on one line. */
     uint32_t rows[MOE_MAX_EXPERTS][8];
-    uint32_t ticket[32], chunks_done[32], blocks_done[32];
-    uint32_t tile_parts[MOE_MAX_WIDTH / (2 * MOE_PAIR_ROWS)];
+    moe_decode_counters decode[2]; /* the routed experts' and the shared one's */
 } moe_counters;
 
 typedef struct moe_gpu_bank {
@@ -212,7 +216,10 @@ typedef struct moe_decode_params {
     float *sums;         /* or NULL: [T, H], written instead of the output */
     /* Of the shared expert, whose weights are the only ones known to be needed before routing. */
     moe_prefetch prefetch;
-    moe_counters *counters;
+    moe_decode_counters *counters;
+    /* Two launches may run side by side. The first then lets the second start only once their
+     * inputs are ready, and the second waits for nothing but `addend`. */
+    bool leads, follows;
 } moe_decode_params;
 
 /* A codec's kernels in one back end. */

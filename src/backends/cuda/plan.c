@@ -1,8 +1,11 @@
 #include "backends/cuda/plan.h"
 
+#include "backends/cuda/engine.h"
+
 enum {
     ENOUGH_KIB = 96,         /* of weights in a block's ring, to keep memory busy between tasks */
     MEMORY_BOUND_ROWS = 192, /* an expert with fewer is read more slowly than it is multiplied */
+    TILE_SUM_BYTES = 2 * MOE_PAIR_ROWS * sizeof(float),
 };
 
 moe_gpu_bank moe_gpu_bank_of(const moe_bank *bank) {
@@ -76,6 +79,18 @@ int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape 
     return (int32_t)moe_min(ring->stages, moe_max(stages, 1 + long_run));
 }
 
+/* By bytes. The shared expert's take a little longer for each token that they serve, and a step
+ * waits for the rank that is hit, however rare that is. */
+int32_t moe_decode_shared_blocks(const moe_model *model, int32_t tokens) {
+    const int32_t blocks = model->device.multiprocessors;
+    if (moe_gpu_code_arch(model->device.arch) < 90)
+        return 0;
+    const double routed =
+        fmax(1.0, moe_experts_hit(model, tokens)) * (double)model->routed.expert_bytes;
+    const double shared = (0.95 + 0.05 * tokens) * (double)model->shared.expert_bytes;
+    return (int32_t)moe_min(blocks - 1, 1 + (int64_t)(blocks * shared / (shared + routed)));
+}
+
 /* A round is about what memory delivers while a launch starts and routes. */
 moe_prefetch moe_decode_prefetch(const moe_bank *bank, int32_t blocks, int32_t nth) {
     const int64_t round = 64LL * 1024;
@@ -135,19 +150,26 @@ static moe_bank_buffers place_bank(const moe_bank *bank, size_t tokens, size_t t
     return b;
 }
 
-static void place_decode(const moe_model *model, size_t tokens, moe_buffers *b, moe_arena *arena) {
-    const size_t tile_bytes = sizeof(float) * 2 * MOE_PAIR_ROWS;
-    const size_t routed = (size_t)moe_gpu_layout_of(&model->routed).gemm[MOE_GEMM_UP].tiles;
-    const size_t shared = (size_t)moe_gpu_layout_of(&model->shared).gemm[MOE_GEMM_UP].tiles;
-    const size_t sums[2] = {
-        (size_t)moe_max((int64_t)routed * (model->desc.top_k + 1), (int64_t)shared),
-        (size_t)moe_ceil_div(model->routed.hidden, 2LL * MOE_PAIR_ROWS)};
+static moe_decode_buffers place_sums(const moe_model *model, const moe_bank *bank, size_t tokens,
+                                     size_t positions, moe_arena *arena) {
+    const moe_gpu_layout layout = moe_gpu_layout_of(bank);
+    moe_decode_buffers b;
     for (int gemm = 0; gemm < 2; gemm++) {
-        b->heads[gemm] = moe_arena_take(arena, tokens * sums[gemm] * tile_bytes);
-        b->tails[gemm] =
-            moe_arena_take(arena, tokens * (size_t)model->device.multiprocessors * tile_bytes);
+        const size_t sums = (size_t)layout.gemm[gemm].tiles * (gemm == MOE_GEMM_UP ? positions : 1);
+        b.heads[gemm] = moe_arena_take(arena, tokens * sums * TILE_SUM_BYTES);
+        b.tails[gemm] =
+            moe_arena_take(arena, tokens * (size_t)model->device.multiprocessors * TILE_SUM_BYTES);
     }
-    b->routed_sums = moe_arena_take(arena, tokens * sums[MOE_GEMM_DOWN] * tile_bytes);
+    return b;
+}
+
+static void place_decode(const moe_model *model, size_t tokens, moe_buffers *b, moe_arena *arena) {
+    const size_t tiles = (size_t)moe_ceil_div(model->routed.hidden, 2LL * MOE_PAIR_ROWS);
+    b->decode[0] = place_sums(model, &model->routed, tokens, (size_t)model->desc.top_k + 1, arena);
+    if (!model->shared.experts)
+        return;
+    b->decode[1] = place_sums(model, &model->shared, tokens, 1, arena);
+    b->routed_sums = moe_arena_take(arena, tokens * tiles * TILE_SUM_BYTES);
 }
 
 moe_buffers moe_buffers_for(const moe_model *model, int64_t tokens, void *workspace) {

@@ -23,6 +23,10 @@ moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes);
 int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape *ring,
                              int32_t slots, int32_t blocks);
 
+/* How many multiprocessors the shared expert's decode launch gets beside the routed experts', or 0
+ * if each should have them all in turn. */
+int32_t moe_decode_shared_blocks(const moe_model *model, int32_t tokens);
+
 /* Round `nth` of asking for the first product's weights of a bank's first expert. */
 moe_prefetch moe_decode_prefetch(const moe_bank *bank, int32_t blocks, int32_t nth);
 
@@ -36,10 +40,16 @@ typedef struct moe_bank_buffers {
     int32_t token_row_bytes;
 } moe_bank_buffers;
 
+/* A bank's part of the decode path's workspace. */
+typedef struct moe_decode_buffers {
+    float *heads[2], *tails[2];
+} moe_decode_buffers;
+
 /* The workspace. The decode and grouped paths share all but the logits. */
 typedef struct moe_buffers {
     float *logits, *gate_logits;
-    float *heads[2], *tails[2], *routed_sums;
+    moe_decode_buffers decode[2]; /* as in moe_counters */
+    float *routed_sums;
     moe_slots slots;
     moe_bank_buffers routed, shared;
     size_t bytes;
