@@ -1,4 +1,6 @@
 /* Which kernels a layer gets, on every architecture and with no GPU. */
+#include "backends/cuda/engine.h"
+#include "backends/cuda/plan.h"
 #include "moekit_experimental.h"
 #include "support/layers.h"
 #include "support/unit.h"
@@ -270,6 +272,28 @@ static void explain_checks_its_arguments(void **state) {
     ASSERT_REFUSED(moe_packed_size(&desc, &cpu, NULL), MOE_INVALID, "bytes is NULL");
 }
 
+/* The outer pass of a latent or all-to-all layer keeps the routed experts' size, but has none. */
+static void a_shared_expert_gets_multiprocessors_by_its_bytes(void **state) {
+    (void)state;
+#ifdef MOEKIT_HAS_CUDA
+    if (moe_gpu_code_arch(90) < 90)
+        skip();
+    moe_model model = {.desc = plain_layer(256, 256, 64, 3),
+                       .device = device_named("sm90"),
+                       .routed = {.experts = 64, .expert_bytes = 1000},
+                       .shared = {.experts = 1, .expert_bytes = 1000}};
+    const int32_t all = model.device.multiprocessors;
+    assert_in_range(moe_decode_shared_blocks(&model, 1), all / 4, all / 4 + 1);
+    assert_in_range(moe_decode_shared_blocks(&model, 8), 1, all / 8);
+    model.routed.experts = 0;
+    assert_int_equal(moe_decode_shared_blocks(&model, 1), all - 1);
+    model.device = device_named("sm89");
+    assert_int_equal(moe_decode_shared_blocks(&model, 1), 0);
+#else
+    skip();
+#endif
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_layer_on_the_cpu),
@@ -281,6 +305,7 @@ int main(void) {
         cmocka_unit_test(foreign_names_are_refused_with_a_pointer),
         cmocka_unit_test(an_unknown_name_lists_the_valid_ones),
         cmocka_unit_test(devices_by_name),
+        cmocka_unit_test(a_shared_expert_gets_multiprocessors_by_its_bytes),
         cmocka_unit_test(explain_checks_its_arguments),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -122,7 +122,7 @@ static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank 
         .tails = {own->tails[0], own->tails[1]},
         .addend = shared ? b->routed_sums : NULL,
         .sums = two && !shared ? b->routed_sums : NULL,
-        .prefetch = moe_decode_prefetch(&r->model->shared, blocks, shared),
+        .prefetch = moe_decode_prefetch(&r->model->shared, blocks, shared && !beside),
         .counters = &r->counters->decode[shared],
         .leads = beside && !shared,
         .follows = beside && shared,

@@ -85,8 +85,8 @@ int32_t moe_decode_shared_blocks(const moe_model *model, int32_t tokens) {
     const int32_t blocks = model->device.multiprocessors;
     if (moe_gpu_code_arch(model->device.arch) < 90)
         return 0;
-    const double routed =
-        fmax(1.0, moe_experts_hit(model, tokens)) * (double)model->routed.expert_bytes;
+    const double hit = model->routed.experts ? fmax(1.0, moe_experts_hit(model, tokens)) : 0.0;
+    const double routed = hit * (double)model->routed.expert_bytes;
     const double shared = (0.95 + 0.05 * tokens) * (double)model->shared.expert_bytes;
     return (int32_t)moe_min(blocks - 1, 1 + (int64_t)(blocks * shared / (shared + routed)));
 }
@@ -150,6 +150,7 @@ static moe_bank_buffers place_bank(const moe_bank *bank, size_t tokens, size_t t
     return b;
 }
 
+/* Stagers read a little past an ungated first product's sums, so those must not come last. */
 static moe_decode_buffers place_sums(const moe_model *model, const moe_bank *bank, size_t tokens,
                                      size_t positions, moe_arena *arena) {
     const moe_gpu_layout layout = moe_gpu_layout_of(bank);
