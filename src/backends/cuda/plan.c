@@ -5,7 +5,7 @@
 enum {
     ENOUGH_KIB = 96,         /* of weights in a block's ring, to keep memory busy between tasks */
     MEMORY_BOUND_ROWS = 192, /* an expert with fewer is read more slowly than it is multiplied */
-    TILE_SUM_BYTES = 2 * MOE_PAIR_ROWS * sizeof(float),
+    TILE_SUM_BYTES = sizeof(float) * 2 * MOE_PAIR_ROWS,
 };
 
 moe_gpu_bank moe_gpu_bank_of(const moe_bank *bank) {
