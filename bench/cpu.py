@@ -232,6 +232,8 @@ def main() -> None:
         help="a Python file whose contenders(experts) yields the fields of more Contenders",
     )
     args = parser.parse_args()
+    if not (args.build / "CMakeCache.txt").is_file():
+        parser.error(f"{args.build} holds no build: run make first, or name one with --build")
     native = load_native(args.build)
     if args.isa is not None and not native.bench_limit_isa(args.isa):
         parser.error(f"this processor lacks instruction set {args.isa}")
