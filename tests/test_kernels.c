@@ -117,7 +117,8 @@ static void shared_like_the_routed(void) {
 }
 
 /* A GPU's decode launches split the multiprocessors by their bytes. Here either one is left with a
- * single block, which then finishes more tiles than a warp has lanes. */
+ * single block, which then finishes more tiles than a warp has lanes. The other's stagers add up
+ * many parts, so its consumers' loads queue behind theirs while the ring is refilled from L2. */
 static void lopsided_shared(void) {
     for (int small = 0; on_gpu() && small < 2; small++) {
         moe_desc desc = plain_layer(33 * 256, small ? 2560 : 64, 1, 1);

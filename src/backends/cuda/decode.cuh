@@ -35,15 +35,14 @@ MOE_DEVICE void decide(const moe_decode_params &p, Ring ring, Control &control, 
     const int groups = control.groups.form(p.states.tokens, p.choice.ids);
     // More in flight would only queue in the memory system, ahead of everything that is urgent.
     Ring oldest = ring;
-    int in_flight = 0;
+    int sent = 0;
     const auto pace = [&](int) {
-        if (in_flight < p.in_flight) {
-            in_flight++;
-        } else {
+        if (sent >= p.ring.stages)
+            ring.wait_empty_for<Engine>();
+        if (sent++ >= p.in_flight) {
             barrier_wait(oldest.full() + landing, oldest.parity);
             oldest.advance();
         }
-        ring.wait_empty();
     };
     const Division up(p.bank.layout, MOE_GEMM_UP, groups);
     for (uint32_t n = 0;; n++) {

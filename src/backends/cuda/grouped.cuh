@@ -100,9 +100,9 @@ MOE_DEVICE void decide(const moe_grouped_params &p, Ring ring, GroupedControl &c
         const int steps = p.bank.layout.gemm[task.gemm].steps, claim = max(0, steps - p.lookahead);
         stream_weights<Engine>(ring, p.bank, task.expert, {task.gemm, task.tile, 0, steps}, 0,
                                others, [&](int step) {
+                                   ring.wait_empty_for<Engine>();
                                    if (step == claim && claims)
                                        claimed = take_ticket(p.rows.ticket);
-                                   ring.wait_empty();
                                    if (others == Readers::partner)
                                        partner.exchange();
                                });
@@ -169,7 +169,11 @@ MOE_DEVICE void load_h(const moe_grouped_params &p, Ring &ring, const Task &task
     Engine::before_fetch_rows();
     int64_t row = task.first_row;
     for (int step = 0; step < p.bank.layout.gemm[MOE_GEMM_DOWN].steps; step++) {
-        ring.wait_empty();
+        // Only multiply_narrow has threads load tokens that the engine wrote.
+        if constexpr (Codec::expands)
+            ring.wait_empty_for<Engine>();
+        else
+            ring.wait_empty();
         Engine::template fetch_rows<token_threads>(ring.full(), thread,
                                                    {p.rows.h + row * MOE_STEP_BYTES,
                                                     ring.stage() + ring.shape.tokens,

@@ -66,6 +66,13 @@ class Ring {
     MOE_DEVICE uint32_t empty() const { return at_barrier + 8; }
     MOE_DEVICE void wait_full() const { barrier_wait(full(), parity); }
     MOE_DEVICE void wait_empty() const { barrier_sleep(empty(), parity ^ 1); }
+    // The same, before the engine writes what consumers have loaded. Their loads may still be
+    // queued when they release a stage, and a bulk copy does not go through that queue.
+    template <class Engine>
+    MOE_DEVICE void wait_empty_for() const {
+        wait_empty();
+        Engine::order_with_engine();
+    }
     MOE_DEVICE void advance() {
         at_stage += shape.stage_bytes, at_barrier += stride;
         if (at_barrier == first_barrier + shape.stages * stride)
