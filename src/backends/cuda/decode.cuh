@@ -37,7 +37,7 @@ MOE_DEVICE void decide(const moe_decode_params &p, Ring ring, Control &control, 
     Ring oldest = ring;
     int sent = 0;
     const auto pace = [&](int) {
-        if (sent >= p.ring.stages)
+        if (sent >= p.ring.stages) // the first lap is free, and was fenced after routing
             ring.wait_empty_for<Engine>();
         if (sent++ >= p.in_flight) {
             barrier_wait(oldest.full() + landing, oldest.parity);
