@@ -1,7 +1,10 @@
 /* What compiled callers depend on. A released line of these tables never changes: structs gain
  * fields at their end, and enums gain values. exports.cmake checks the symbols. */
+#include "core/error.h"
 #include "support/layers.h"
 #include "support/unit.h"
+
+#include <stdlib.h>
 
 typedef struct fact {
     const char *name;
@@ -27,11 +30,12 @@ static void check_facts(const fact *facts, int count) {
 #define CHECK_STRUCT(type, bytes, ...)                                                             \
     do {                                                                                           \
         typedef type pinned;                                                                       \
-        CHECK(IS(sizeof(type), bytes), __VA_ARGS__);                                               \
+        CHECK(IS(sizeof(type) >= (bytes), true), __VA_ARGS__);                                     \
     } while (0)
 
 static void structs(void **state) {
     (void)state;
+    CHECK(IS(sizeof(moe_encoding), 32)); /* it has no size tag, and lies inside moe_desc */
     CHECK_STRUCT(moe_encoding, 32, AT(format, 0), AT(input_scaling, 4), AT(group_size, 8),
                  AT(scale_dtype, 12), AT(zero_points, 16), AT(act_order, 17), AT(quantize, 18),
                  AT(reserved, 19));
@@ -101,11 +105,112 @@ static void a_longer_struct_works_while_its_tail_is_zero(void **state) {
     ASSERT_REFUSED(moe_desc_normalize(&newer.desc), MOE_UNSUPPORTED, "does not have");
 }
 
+enum { LONGEST = 1024, GUARD = 0xa5 };
+
+/* The struct as a program built with 0.1.0 has it: `bytes` long, and followed by other things. */
+typedef struct old_struct {
+    _Alignas(max_align_t) uint8_t bytes[LONGEST];
+} old_struct;
+
+static void *cut(old_struct *old, const void *whole, size_t bytes) {
+    memset(old, GUARD, sizeof *old);
+    memcpy(old, whole, bytes);
+    memcpy(old, &bytes, sizeof bytes);
+    return old;
+}
+
+static void assert_kept_to(const old_struct *old, size_t bytes) {
+    assert_memory_equal(old, &bytes, sizeof bytes);
+    for (size_t i = bytes; i < LONGEST; i++)
+        assert_int_equal(old->bytes[i], GUARD);
+}
+
+/* This plays a library whose structs have all grown, whether or not they have yet. */
+static void a_grown_struct_takes_the_sizes_of_0_1_0(void **state) {
+    static const struct {
+        const char *type;
+        size_t bytes;
+    } sizes[] = {{"moe_desc", 216},       {"moe_device", 120},  {"moe_verdict", 304},
+                 {"moe_matrix", 96},      {"moe_router", 72},   {"moe_call", 120},
+                 {"moe_collectives", 48}, {"moe_parallel", 40}, {"moe_rank_part", 48}};
+    (void)state;
+    for (int i = 0; i < MOE_COUNT(sizes); i++) {
+        const char *type = sizes[i].type;
+        const size_t bytes = sizes[i].bytes, grown = bytes + 16;
+        old_struct fields, theirs, ours, before;
+        memset(&fields, 7, sizeof fields);
+        memset(&ours, GUARD, sizeof ours);
+        ASSERT_OK(moe_struct_read(type, cut(&theirs, &fields, bytes), &ours, grown));
+        assert_kept_to(&ours, grown);
+        for (size_t b = sizeof(size_t); b < grown; b++)
+            assert_int_equal(ours.bytes[b], b < bytes ? 7 : 0);
+
+        ours.bytes[bytes - 1] = 8;
+        ASSERT_OK(moe_struct_write(type, &theirs, &ours, grown));
+        assert_kept_to(&theirs, bytes);
+        assert_int_equal(theirs.bytes[bytes - 1], 8);
+
+        before = theirs;
+        ours.bytes[bytes - 1] = ours.bytes[grown - 1] = 9;
+        ASSERT_REFUSED(moe_struct_write(type, &theirs, &ours, grown), MOE_UNSUPPORTED, "rebuild");
+        assert_memory_equal(&theirs, &before, sizeof before);
+
+        /* No release had these sizes, which may end inside a field. */
+        for (size_t wrong = bytes - 8; wrong < grown; wrong += 16)
+            ASSERT_REFUSED(moe_struct_read(type, cut(&theirs, &fields, wrong), &ours, grown),
+                           MOE_INVALID, "initializer");
+    }
+}
+
+/* Fails if a new field is read past a caller's size, or is set where its feature is unused. */
+static void a_program_built_with_0_1_0_runs(void **state) {
+    enum { H = 32 };
+    old_struct d, device, verdict, matrix, router, call;
+    uint16_t ones[H * H], output[H];
+    moe_layer *layer = NULL;
+    moe_context *context = NULL;
+    (void)state;
+    for (int i = 0; i < H * H; i++)
+        ones[i] = 0x3f80;
+    moe_desc whole = plain_layer(H, H, 1, 1);
+    whole.activation = MOE_RELU2;
+    moe_desc *desc = cut(&d, &whole, 216);
+    moe_device *cpu = cut(&device, &(moe_device)MOE_DEVICE_INIT, 120);
+    ASSERT_OK(moe_device_query("cpu", cpu));
+    ASSERT_OK(moe_desc_normalize(desc));
+    for (int32_t kernel = 0; kernel < moe_kernel_count(); kernel++)
+        ASSERT_OK(
+            moe_explain(desc, cpu, kernel, cut(&verdict, &(moe_verdict)MOE_VERDICT_INIT, 304)));
+    ASSERT_OK(moe_layer_create(desc, cpu, NULL, 0, &layer));
+    ASSERT_OK(moe_context_create(cpu, &context));
+
+    moe_matrix *weights = cut(&matrix, &(moe_matrix)MOE_MATRIX_INIT, 96);
+    weights->data = ones;
+    ASSERT_OK(moe_layer_set_expert(layer, 0, NULL, weights, weights, NULL));
+    ASSERT_OK(moe_layer_set_router(layer, cut(&router, &(moe_router){.weight = ones}, 72), NULL));
+    moe_call asked = {.tokens = 1, .hidden = ones, .output = output, .context = context};
+    asked.workspace_size = moe_workspace_size(layer, 1);
+    asked.workspace = malloc(asked.workspace_size);
+    ASSERT_OK(moe_forward(layer, cut(&call, &asked, 120)));
+    for (int i = 0; i < H; i++)
+        assert_int_equal(output[i], 0x4700); /* H x H^2, which is 32768 */
+
+    ASSERT_OK(moe_desc_quantize(desc, "int4"));
+    assert_kept_to(&d, 216);
+    assert_kept_to(&device, 120);
+    assert_kept_to(&verdict, 304);
+    free(asked.workspace);
+    moe_context_destroy(context);
+    moe_layer_destroy(layer);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(structs),
         cmocka_unit_test(constants),
         cmocka_unit_test(a_longer_struct_works_while_its_tail_is_zero),
+        cmocka_unit_test(a_grown_struct_takes_the_sizes_of_0_1_0),
+        cmocka_unit_test(a_program_built_with_0_1_0_runs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -21,11 +21,13 @@ void moe_set_error(const char *format, ...) __attribute__((format(printf, 1, 2))
             return try_status;                                                                     \
     } while (0)
 
-/* Checks a caller's size-tagged struct and copies it into `ours`, of `size` bytes. When a struct
- * grows, this is where an older caller's missing tail gets its defaults. */
+/* Checks a caller's size-tagged struct and copies it into `ours`, of `size` bytes. The tail that an
+ * older caller lacks becomes zero. So a new field is zero wherever its feature is unused, both in
+ * the initializer and in normal form. */
 moe_status moe_struct_read(const char *type, const void *theirs, void *ours, size_t size);
 
-/* The reverse: fills the caller's struct and keeps its size tag. */
+/* The reverse: fills the caller's struct and keeps its size tag. If that is too short for a field
+ * that is set, nothing is written. The padding of `ours` is zero. */
 moe_status moe_struct_write(const char *type, void *theirs, const void *ours, size_t size);
 
 #ifdef __cplusplus
