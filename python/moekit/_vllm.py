@@ -23,8 +23,8 @@ from ._block import MoE, fused_experts
 from ._describe import configured_encoding, float_code, plain_encoding, requested
 from ._layer import Layer, refuse_to_save
 from ._matrix import Expert, Matrix
-from ._report import announce
 from ._stored import PARTS, Scheme, read_matrix
+from .engines.report import announce
 
 _ACTIVATIONS = {
     "silu": "swiglu",

@@ -16,8 +16,8 @@ from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 
 from ._block import MoE
-from ._report import say
-from .transformers._loading import DummyConfig, MoekitConfig
+from .engines.report import say
+from .engines.transformers.loading import DummyConfig, MoekitConfig
 
 __all__: list[str] = []
 

@@ -4,8 +4,8 @@ import collections
 import logging
 from collections.abc import Iterable
 
-from ._describe import format_of
-from ._layer import Layer
+from .._describe import format_of
+from .._layer import Layer
 
 logger = logging.getLogger("moekit")
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _abi
-from .._matrix import Matrix
+from ... import _abi
+from ..._matrix import Matrix
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -13,11 +13,11 @@ from transformers import modeling_utils
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_utils import PreTrainedModel
 
-from .._block import MoE
-from .._layer import refuse_to_save
-from ._checkpoint import opened_slices, quantized_matrices
-from ._hosts import NAME, adopt, experts_forward, hosts_of
-from ._loading import Loader, MoekitConfig, required_hosts
+from ..._block import MoE
+from ..._layer import refuse_to_save
+from .checkpoint import opened_slices, quantized_matrices
+from .hosts import NAME, adopt, experts_forward, hosts_of
+from .loading import Loader, MoekitConfig, required_hosts
 
 
 def _selects_moekit(config: Any) -> bool:

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from transformers.integrations.moe import _default_apply_gate
 
-from .. import _abi, _rank
-from .._block import MoE, fused_experts
-from .._describe import float_code, plain_encoding
-from .._layer import Layer, refuse_new_weights
-from .._matrix import Expert, expert_of, unquantized
-from .._report import kernel_and_format, say
-from ._activation import activation_of
+from ... import _abi, _rank
+from ..._block import MoE, fused_experts
+from ..._describe import float_code, plain_encoding
+from ..._layer import Layer, refuse_new_weights
+from ..._matrix import Expert, expert_of, unquantized
+from ..report import kernel_and_format, say
+from .activation import activation_of
 
 NAME = "moekit"
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")

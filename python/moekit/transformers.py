@@ -6,9 +6,11 @@ model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="moeki
 
 from transformers import PreTrainedModel
 
-from .._report import announce
-from . import _hooks, _hosts, _loading
-from ._loading import MoekitConfig
+from .engines.report import announce
+from .engines.transformers import hooks as _hooks
+from .engines.transformers import hosts as _hosts
+from .engines.transformers import loading as _loading
+from .engines.transformers.loading import MoekitConfig
 
 __all__ = ["MoekitConfig", "pack"]
 

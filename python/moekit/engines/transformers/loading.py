@@ -12,14 +12,14 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._describe import Options, configured_encoding, requested
-from .._layer import Layer
-from .._parallel import Parallel
-from .._report import announce
-from .._stored import Scheme
-from . import _hosts
-from ._checkpoint import StoredExperts, opened_slices, side_file, sort_tensors
-from ._dense import Expanded
+from ..._describe import Options, configured_encoding, requested
+from ..._layer import Layer
+from ..._parallel import Parallel
+from ..._stored import Scheme
+from ..report import announce
+from .checkpoint import StoredExperts, opened_slices, side_file, sort_tensors
+from .dense import Expanded
+from .hosts import NAME, attach, describe, hosts_of, make_layer, pack_tensors, release, shard_of
 
 
 class MoekitConfig(QuantizationConfigMixin):
@@ -37,7 +37,7 @@ class MoekitConfig(QuantizationConfigMixin):
         batch_invariant: bool = False,
         parallel: Parallel | None = None,
     ) -> None:
-        self.quant_method: Any = _hosts.NAME
+        self.quant_method: Any = NAME
         self.quantization = quantization
         self.backend = backend
         self.activation_precision = activation_precision
@@ -102,7 +102,7 @@ class Loader(HfQuantizer):
         self.hosts = required_hosts(model)
         # What can be refused without the weights is refused before they are read.
         for host in self.hosts.values():
-            requested(_hosts.describe(host, host.down_proj.shape), self.options)
+            requested(describe(host, host.down_proj.shape), self.options)
         return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -124,7 +124,7 @@ class Loader(HfQuantizer):
         del self.arrived[name]
         try:
             if self.failure is None:
-                self.layers[name] = _hosts.pack_tensors(host, tensors, self.options)
+                self.layers[name] = pack_tensors(host, tensors, self.options)
         except (ValueError, TypeError, RuntimeError, MemoryError) as error:
             # transformers would bury it in a table of conversions.
             self.failure = error
@@ -133,7 +133,7 @@ class Loader(HfQuantizer):
         self, usual: Callable[..., Any], model: Any, state: Any, files: Any, config: Any
     ) -> Any:
         """Stands in for _load_pretrained_model, which `usual` is."""
-        self.hosts = _hosts.hosts_of(model)
+        self.hosts = hosts_of(model)
         devices = {name: _device_of(config.device_map, name) for name in self.hosts}
         dummy = isinstance(self.quantization_config, DummyConfig)
         with opened_slices(files if state is None else None) as slices:
@@ -158,7 +158,7 @@ class Loader(HfQuantizer):
                 elif name not in self.layers:
                     raise ValueError(f"the checkpoint lacks weights of {name}")
         for name, host in self.hosts.items():
-            _hosts.release(host, devices[name])
+            release(host, devices[name])
             result[0].missing_keys -= {key for key, _ in host.named_parameters(name)}
         if dummy:
             model._keys_to_ignore_on_load_missing = {".*"}
@@ -166,12 +166,12 @@ class Loader(HfQuantizer):
 
     def _whole_layer(self, host: Any, device: torch.device, encoding: Any) -> Layer:
         """One that takes unsharded matrices, and cuts them between scale groups itself."""
-        desc = _hosts.describe(host, host.down_proj.shape, encoding)
-        options = {**self.options, "tensor_parallel": _hosts.shard_of(host).tensor_parallel}
-        return _hosts.make_layer(host, desc, device, options)
+        desc = describe(host, host.down_proj.shape, encoding)
+        options = {**self.options, "tensor_parallel": shard_of(host).tensor_parallel}
+        return make_layer(host, desc, device, options)
 
     def _pack_stored(self, host: Any, device: torch.device, stored: StoredExperts) -> Layer:
-        first = _hosts.shard_of(host).first_expert
+        first = shard_of(host).first_expert
         layer = self._whole_layer(host, device, stored.expert(host, first)[2].encoding())
         layer.set_experts(lambda e: stored.expert(host, first + e))
         return layer
@@ -186,7 +186,7 @@ class Loader(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         # Only now, because a block refuses the state_dict that loading asks for.
         for name, layer in self.layers.items():
-            _hosts.attach(self.hosts[name], layer)
+            attach(self.hosts[name], layer)
         remark = f"{self.expanded} quantized dense layers were expanded to {model.dtype}"
         announce(self.layers.values(), remark if self.expanded else "")
         self.hosts, self.layers = {}, {}
@@ -196,7 +196,7 @@ class Loader(HfQuantizer):
 
 
 def required_hosts(model: Any) -> dict[str, Any]:
-    hosts = _hosts.hosts_of(model)
+    hosts = hosts_of(model)
     if not hosts:
         raise ValueError(f"{type(model).__name__} has no MoE layer that is set to use moekit")
     spread = getattr(model.config, "distributed_config", None)

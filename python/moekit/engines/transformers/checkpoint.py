@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from .._matrix import Expert, Matrix, expert_of
-from .._stored import Scheme, read_matrix
-from ._dense import Expanded
-from ._hosts import first_name
+from ..._matrix import Expert, Matrix, expert_of
+from ..._stored import Scheme, read_matrix
+from .dense import Expanded
+from .hosts import first_name
 
 Slices = dict[str, Any]
 """safetensors slices, by name or by ending."""

@@ -1,0 +1,1 @@
+"""moekit inside other engines, and what they share. Importing this imports none of them."""

@@ -1,0 +1,1 @@
+"""The experts of a transformers model. `moekit.transformers` is the way in."""
