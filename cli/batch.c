@@ -8,7 +8,7 @@ bool batch_create(batch *b, const machine *m, const moe_desc *desc, const moe_la
     *b = (batch){.machine = *m,
                  .dtype = desc->dtype,
                  .width = desc->hidden_size,
-                 .experts = desc->num_experts,
+                 .experts = desc->num_experts + desc->num_identity_experts,
                  .top_k = desc->top_k,
                  .tokens = tokens,
                  .capacity = tokens,

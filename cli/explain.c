@@ -4,6 +4,7 @@
 #include "model.h"
 
 #include <json-c/json.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -65,20 +66,36 @@ static json_object *add_child(json_object *to, const char *key, json_object *chi
     return child;
 }
 
+static bool is_limit(float limit) {
+    return limit > 0.0f && isfinite(limit);
+}
+
+static float shared_limit(const moe_desc *d) {
+    const bool own = d->shared_activation_limit != 0.0f || !d->shared_intermediate_size;
+    return own ? d->shared_activation_limit : d->activation_limit;
+}
+
 static void add_layer(json_object *to, const moe_desc *d) {
     add_number(to, "hidden_size", d->hidden_size);
     add_number(to, "intermediate_size", d->intermediate_size);
     add_number(to, "num_experts", d->num_experts);
+    add_number(to, "num_identity_experts", d->num_identity_experts);
     add_number(to, "top_k", d->top_k);
     add_text(to, "scoring", moe_scoring_name(d->scoring));
     add_flag(to, "renormalize", d->renormalize);
     add_number(to, "num_groups", d->num_groups);
     add_number(to, "topk_groups", d->topk_groups);
     add_flag(to, "selection_bias", d->selection_bias);
+    add_flag(to, "selection_on_logits", d->selection_on_logits);
     add_real(to, "routed_scaling", d->routed_scaling);
     add_text(to, "activation", moe_activation_name(d->activation));
+    if (is_limit(d->activation_limit))
+        add_real(to, "activation_limit", d->activation_limit);
+    if (is_limit(shared_limit(d)))
+        add_real(to, "shared_activation_limit", shared_limit(d));
     add_flag(to, "weight_on_input", d->weight_on_input);
     add_number(to, "shared_intermediate_size", d->shared_intermediate_size);
+    add_real(to, "shared_scaling", d->shared_scaling != 0.0f ? d->shared_scaling : 1.0f);
     add_text(to, "weight_format", moe_format_name(d->weights.format));
     if (d->weights.group_size)
         add_number(to, "group_size", d->weights.group_size);
@@ -158,8 +175,8 @@ static void print_routing(const moe_desc *d) {
            d->top_k);
     if (d->num_groups > 1)
         printf(" from %d of %d groups", d->topk_groups, d->num_groups);
-    printf("%s%s", d->selection_bias ? ", selection bias" : "",
-           d->renormalize ? ", renormalised" : "");
+    printf("%s%s%s", d->selection_bias ? ", selection bias" : "",
+           d->selection_on_logits ? " on the logits" : "", d->renormalize ? ", renormalised" : "");
     if (d->routed_scaling != 1.0f)
         printf(", scaled by %g", d->routed_scaling);
     printf("%s%s\n", d->weight_on_input ? ", weight on the input" : "",
@@ -173,13 +190,22 @@ static void print_layer(const model *m) {
     print_routing(d);
     printf("experts      %d of width %d, %s, ", d->num_experts, d->intermediate_size,
            moe_activation_name(d->activation));
+    if (is_limit(d->activation_limit))
+        printf("limit %g, ", d->activation_limit);
     if (d->latent_size)
         printf("latent size %d%s, ", d->latent_size,
                d->latent_norm_epsilon > 0.0f ? " with a norm" : "");
     print_encoding(&d->weights);
+    if (d->num_identity_experts)
+        printf("identity     %d more experts, whose output is their input\n",
+               d->num_identity_experts);
     if (d->shared_intermediate_size) {
         printf("shared       width %d, %s", d->shared_intermediate_size,
                d->shared_gate ? "gated, " : "");
+        if (d->shared_scaling != 0.0f)
+            printf("scaled by %g, ", d->shared_scaling);
+        if (is_limit(shared_limit(d)))
+            printf("limit %g, ", shared_limit(d));
         print_encoding(&d->shared_weights);
     }
 }

@@ -105,7 +105,8 @@ static double count_flops(const rig *r, const batch *b, double slots) {
     const double routed = slots * inputs * d->intermediate_size / d->tp_size;
     const double sharers = model_is_all_to_all(&r->model) ? 1 : model_ranks(&r->model);
     const double shared = tokens * hidden * d->shared_intermediate_size / sharers;
-    const double rows = (r->entry == MOE_FROM_HIDDEN ? d->num_experts : 0) + 2.0 * d->latent_size;
+    const int32_t logits = d->num_experts + d->num_identity_experts;
+    const double rows = (r->entry == MOE_FROM_HIDDEN ? logits : 0) + 2.0 * d->latent_size;
     return 2.0 * (matrices * (routed + shared) + tokens * hidden * rows);
 }
 

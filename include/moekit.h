@@ -93,6 +93,7 @@ typedef enum moe_activation {
     MOE_SWIGLU_CLAMPED = 4, /* SwiGLU after g = min(g, L) and u = clamp(u, -L, L) */
     MOE_SWIGLU_OAI = 5,     /* g sigmoid(a g) (u + 1), after the same clamps */
     MOE_SITU = 6,           /* a tanh(g / a) sigmoid(g) L tanh(u / L) */
+    MOE_SWIGLU_STEP = 7,    /* min(silu(g), L) clamp(u, -L, L) */
 } moe_activation;
 
 typedef enum moe_format {
@@ -187,6 +188,17 @@ typedef struct moe_desc {
     /* If not 0, the weighted sum s becomes latent_norm s / sqrt(mean(s^2) + this) before it is
      * brought back. That needs all of s, so the layer cannot be sharded. */
     float latent_norm_epsilon;
+
+    /* Experts with no weights, whose output is their input. Their ids follow the E others', and
+     * the first rank adds them. The router's arrays and the logits then have this many rows more
+     * than E. They do not combine with groups or latent experts. */
+    int32_t num_identity_experts;
+    /* For MOE_SWIGLU_CLAMPED and MOE_SWIGLU_STEP, the shared expert's own L; 0 stands for
+     * activation_limit. With these two activations either limit may be INFINITY. */
+    float shared_activation_limit;
+    float shared_scaling;     /* multiplies the shared expert's output; 0 stands for 1 */
+    bool selection_on_logits; /* experts are ranked by logit plus selection bias; no groups */
+    uint8_t reserved[3];      /* zero */
 } moe_desc;
 
 #define MOE_DESC_INIT MOE_INIT_(moe_desc, MOE_SET_(size, sizeof(moe_desc)))

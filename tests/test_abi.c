@@ -50,7 +50,9 @@ static void structs(void **state) {
         AT(activation_limit, 80), AT(shared_intermediate_size, 84), AT(weights, 88),
         AT(shared_weights, 120), AT(latent_size, 152), AT(tp_size, 156), AT(tp_rank, 160),
         AT(ep_size, 164), AT(ep_rank, 168), AT(activation_precision, 172), AT(backend, 176),
-        AT(batch_invariant, 207), AT(latent_dtype, 208), AT(latent_norm_epsilon, 212));
+        AT(batch_invariant, 207), AT(latent_dtype, 208), AT(latent_norm_epsilon, 212),
+        AT(num_identity_experts, 216), AT(shared_activation_limit, 220), AT(shared_scaling, 224),
+        AT(selection_on_logits, 228));
     CHECK_STRUCT(moe_device, 120, AT(size, 0), AT(arch, 8), AT(index, 12), AT(multiprocessors, 16),
                  AT(shared_memory, 20), AT(name, 24));
     CHECK_STRUCT(moe_verdict, 304, AT(size, 0), AT(name, 8), AT(min_tokens, 16), AT(max_tokens, 24),
@@ -78,7 +80,8 @@ static void constants(void **state) {
     CHECK(IS(MOE_SOFTMAX, 0), IS(MOE_SIGMOID, 1), IS(MOE_SQRT_SOFTPLUS, 2), IS(MOE_SPARSEMIXER, 3));
     CHECK(IS(MOE_GROUP_MAX, 0), IS(MOE_GROUP_TOP2_SUM, 1));
     CHECK(IS(MOE_SWIGLU, 0), IS(MOE_GEGLU, 1), IS(MOE_GEGLU_ERF, 2), IS(MOE_RELU2, 3),
-          IS(MOE_SWIGLU_CLAMPED, 4), IS(MOE_SWIGLU_OAI, 5), IS(MOE_SITU, 6));
+          IS(MOE_SWIGLU_CLAMPED, 4), IS(MOE_SWIGLU_OAI, 5), IS(MOE_SITU, 6),
+          IS(MOE_SWIGLU_STEP, 7));
     CHECK(IS(MOE_FORMAT_BF16, 0), IS(MOE_FORMAT_F16, 1), IS(MOE_FORMAT_FP8_TENSOR, 2),
           IS(MOE_FORMAT_FP8_CHANNEL, 3), IS(MOE_FORMAT_FP8_BLOCK, 4), IS(MOE_FORMAT_MXFP8, 5),
           IS(MOE_FORMAT_INT4, 6), IS(MOE_FORMAT_INT8, 7), IS(MOE_FORMAT_MXFP4, 8),

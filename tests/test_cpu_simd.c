@@ -152,7 +152,7 @@ static void activations_match_their_definitions(void **state) {
     (void)state;
     static const float odd[] = {0.0f, NAN, INFINITY, -INFINITY, 1e30f, -1e30f, -87.5f, -200.0f};
     for (int32_t level = 0; use_isa(level); level++)
-        for (int kind = MOE_SWIGLU; kind <= MOE_SITU; kind++) {
+        for (int kind = MOE_SWIGLU; kind <= MOE_SWIGLU_STEP; kind++) {
             const moe_nonlinearity f = {kind, 1.702f, 7.0f};
             for (int i = 0; i < MOE_COUNT(odd); i++)
                 check_activation(f, odd[i]);

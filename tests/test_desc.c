@@ -28,6 +28,20 @@ static void bad_shapes_are_refused(void **state) {
     REFUSES(MOE_INVALID, "num_experts is 1025", d.num_experts = MOE_MAX_EXPERTS + 1);
     REFUSES(MOE_INVALID, "top_k is 0", d.top_k = 0);
     REFUSES(MOE_INVALID, "num_experts is only 16", d.top_k = 17);
+    REFUSES(MOE_INVALID, "num_identity_experts is 1009", d.num_identity_experts = 1009);
+    REFUSES(MOE_INVALID, "num_identity_experts is -1", d.num_identity_experts = -1);
+    REFUSES(MOE_INVALID, "is only 18", d.top_k = 19, d.num_identity_experts = 2);
+    REFUSES(MOE_UNSUPPORTED, "latent_size does not", d.latent_size = d.num_identity_experts = 8);
+    REFUSES(MOE_UNSUPPORTED, "num_groups does not combine with num_identity_experts",
+            d.num_groups = d.num_identity_experts = 2, d.topk_groups = 1);
+    REFUSES(MOE_UNSUPPORTED, "num_groups does not combine with selection_on_logits",
+            d.num_groups = 2, d.topk_groups = 1, d.selection_bias = d.selection_on_logits = true);
+    REFUSES(MOE_INVALID, "shared_scaling", d.shared_intermediate_size = 8, d.shared_scaling = -1);
+    REFUSES(MOE_UNSUPPORTED, "swiglu takes no shared_activation_limit",
+            d.shared_intermediate_size = 8, d.shared_activation_limit = 2);
+    REFUSES(MOE_INVALID, "shared_activation_limit is -2", d.shared_intermediate_size = 8,
+            set_activation(&d, MOE_SWIGLU_STEP), d.shared_activation_limit = -2);
+    REFUSES(MOE_UNSUPPORTED, "does not have", d.reserved[2] = 1);
     REFUSES(MOE_INVALID, "top_k is 33", d.num_experts = 64, d.top_k = 33);
     REFUSES(MOE_INVALID, "dtype is 4", d.dtype = MOE_I32);
     REFUSES(MOE_INVALID, "tp_size is -1", d.tp_size = -1);
@@ -60,7 +74,7 @@ static void bad_experts_and_requests_are_refused(void **state) {
     const moe_encoding int4 = {.format = MOE_FORMAT_INT4, .group_size = 128};
     moe_desc d;
     (void)state;
-    REFUSES(MOE_INVALID, "activation is 7", d.activation = 7);
+    REFUSES(MOE_INVALID, "activation is 8", d.activation = 8);
     REFUSES(MOE_INVALID, "activation_limit is 0", d.activation = MOE_SWIGLU_CLAMPED);
     REFUSES(MOE_INVALID, "activation_alpha is 0", d.activation = MOE_SITU, d.activation_limit = 1);
     REFUSES(MOE_INVALID, "format is 10", d.weights.format = 10);
@@ -110,6 +124,7 @@ static void one_layer_has_one_normal_form(void **state) {
     IGNORES(d.num_groups = 1, d.topk_groups = 5, d.group_scoring = MOE_GROUP_TOP2_SUM);
     IGNORES(d.num_groups = d.topk_groups = 4, d.group_scoring = MOE_GROUP_TOP2_SUM);
     IGNORES(d.renormalize_epsilon = d.renormalize_floor = d.sparsemixer_noise = NAN);
+    IGNORES(d.shared_scaling = d.shared_activation_limit = 3.0f, d.selection_on_logits = true);
     IGNORES(d.activation_alpha = d.activation_limit = 7.0f);
     IGNORES(d.shared_gate = true, d.shared_weights.format = MOE_FORMAT_NVFP4);
     IGNORES(d.weights = (moe_encoding){
@@ -143,7 +158,7 @@ static void the_normal_form_is_a_fixed_point(void **state) {
     for (int i = 0; i < 2000; i++) {
         moe_desc d = plain_layer(64, 64, 0, 0);
         draw_routing(&d, &c, MOE_MAX_EXPERTS, MOE_MAX_TOP_K);
-        set_activation(&d, draw_below(&c, MOE_SITU + 1));
+        set_activation(&d, draw_below(&c, MOE_SWIGLU_STEP + 1));
         d.weights = DRAW_FROM(&c, encodings);
         d.shared_weights = DRAW_FROM(&c, encodings);
         d.shared_intermediate_size = draw_below(&c, 2);
@@ -210,7 +225,7 @@ static void names(void **state) {
     assert_true(!moe_format_name(MOE_COUNT(formats)) && !moe_format_name(-1));
     assert_true(!moe_dtype_name(MOE_I64 + 1) && !moe_dtype_name(-1));
     assert_true(!moe_scoring_name(MOE_SPARSEMIXER + 1) && !moe_scoring_name(-1));
-    assert_true(!moe_activation_name(MOE_SITU + 1) && !moe_activation_name(-1));
+    assert_true(!moe_activation_name(MOE_SWIGLU_STEP + 1) && !moe_activation_name(-1));
 }
 
 /* Ranks take consecutive runs that cover the whole, at whole units and as evenly as those allow. */

@@ -62,7 +62,7 @@ static void long_sums(void) {
 
 static void activations(void) {
     static const int formats[] = {MOE_FORMAT_BF16, MOE_FORMAT_FP8_BLOCK, MOE_FORMAT_MXFP4};
-    for (int a = MOE_SWIGLU; a <= MOE_SITU; a++)
+    for (int a = MOE_SWIGLU; a <= MOE_SWIGLU_STEP; a++)
         for (int f = 0; f < MOE_COUNT(formats); f++) {
             moe_desc desc = encoded_layer(128, 160, formats[f], (a + f) % 2);
             set_activation(&desc, a);
@@ -125,6 +125,42 @@ static void lopsided_shared(void) {
         desc.weights = encodings[small ? MOE_FORMAT_BF16 : MOE_FORMAT_MXFP4];
         add_shared(&desc, small ? 64 : 2560, small ? MOE_FORMAT_MXFP4 : MOE_FORMAT_BF16, small);
         check_layer("", &desc);
+    }
+}
+
+/* A shared expert that differs from the routed ones in nothing else must still get its own limit
+ * and scaling. */
+static void shared_limit_and_scaling(void) {
+    static const float limits[][2] = {{1.25f, 0.5f}, {INFINITY, 0.5f}, {0.5f, INFINITY}, {1, 1}};
+    for (int i = 0; i < 2 * MAIN_ENCODINGS; i++) {
+        moe_desc desc = encoded_layer(192, 128, i / 2, i % 3 == 1);
+        add_shared(&desc, i % 2 ? 128 : 72, i / 2, i % 3 == 0);
+        desc.activation = i % 3 == 2 ? MOE_SWIGLU_CLAMPED : MOE_SWIGLU_STEP;
+        desc.activation_limit = limits[i / 2 % 4][0];
+        desc.shared_activation_limit = limits[i / 2 % 4][1];
+        desc.shared_scaling = i / 2 % 4 == 3 || i % 5 == 0 ? 0.5f : 0.0f;
+        check_layer("", &desc);
+    }
+}
+
+/* Some tokens choose only identity experts. In the last shape, every token must choose some. */
+static void identity_experts(void) {
+    static const int32_t shapes[][3] = {
+        {4, 2, 2}, {3, 9, 2}, {30, 5, 6}, {512, 256, 12}, {2, 3, 4}};
+    for (int e = 0; e < MAIN_ENCODINGS; e++) {
+        const int32_t *shape = shapes[e % MOE_COUNT(shapes)];
+        moe_desc desc = encoded_layer(e % 3 ? 128 : 173, 64, e, e % 2);
+        desc.num_experts = shape[0];
+        desc.num_identity_experts = shape[1];
+        desc.top_k = shape[2];
+        desc.selection_bias = e % 4 != 3;
+        desc.router_bias = desc.expert_scales = e % 3 == 1;
+        desc.weight_on_input = e % 7 == 2;
+        desc.batch_invariant = e % 7 == 4;
+        add_shared(&desc, e % 3 * 64, e, e % 2);
+        check_layer("", &desc);
+        if (e % 3 == 0)
+            check_shards(&desc, 1 + e % 2, 3);
     }
 }
 
@@ -250,6 +286,7 @@ static void capped_workspace(void) {
         /* An odd width, so that later passes start at odd addresses. */
         moe_desc desc = encoded_layer(e % 4 ? 128 : 101, 96, e, false);
         desc.num_experts = 5;
+        desc.num_identity_experts = e % 3;
         desc.top_k = 3;
         add_shared(&desc, 64, e, true);
         pool p = pool_create(&desc, 0);
@@ -280,7 +317,7 @@ static moe_desc draw_layer(chance *c) {
     const int encoding = draw_below(c, one_in(c, 3) ? ALL_ENCODINGS : MAIN_ENCODINGS);
     d.weights = encodings[encoding];
     d.dtype = one_in(c, 2) ? MOE_F16 : MOE_BF16;
-    set_activation(&d, draw_below(c, MOE_SITU + 1));
+    set_activation(&d, draw_below(c, MOE_SWIGLU_STEP + 1));
     d.expert_bias = one_in(c, 3);
     d.weight_on_input = one_in(c, 6);
     d.batch_invariant = one_in(c, 5);
@@ -318,6 +355,8 @@ int main(int argc, char **argv) {
         SUITE_TEST(shared_experts),
         SUITE_TEST(shared_like_the_routed),
         SUITE_TEST(lopsided_shared),
+        SUITE_TEST(shared_limit_and_scaling),
+        SUITE_TEST(identity_experts),
         SUITE_TEST(without_a_router),
         SUITE_TEST(f32_on_the_cpu),
         SUITE_TEST(many_experts),

@@ -16,6 +16,7 @@ static moe_desc varied_layer(int variant) {
     desc.expert_bias = variant % 2;
     desc.latent_size = variant % 11 % 4 == 2 ? 64 : 0;
     desc.weight_on_input = variant % 9 == 6;
+    desc.num_identity_experts = variant % 5 < 2 && !desc.latent_size ? 3 : 0;
     return desc;
 }
 

@@ -66,7 +66,7 @@ static void *draw_array(chance *c, bool wanted, moe_dtype dtype, int64_t count, 
 }
 
 static moe_router draw_router(const moe_desc *d, chance *c) {
-    const int64_t experts = d->num_experts;
+    const int64_t experts = moe_router_rows(d);
     const double unit = 1.0 / sqrt(d->hidden_size);
     const double score = d->scoring == MOE_SOFTMAX ? 2.0 / (double)experts : 0.25;
     moe_router r = MOE_ROUTER_INIT;
@@ -86,12 +86,12 @@ static void draw_token(routing_case *rc, chance *c, int64_t token) {
     const moe_desc *d = &rc->pool.desc;
     const row_kind kind = token % ROW_KINDS;
     float *hidden = rc->pool.hidden + token * d->hidden_size;
-    float *logits = rc->pool.logits + token * d->num_experts;
+    float *logits = rc->pool.logits + token * moe_router_rows(d);
     double exact[MOE_MAX_EXPERTS];
-    for (int32_t e = 0; e < d->num_experts; e++)
-        logits[e] = draw_logit(c, kind, (double)e / d->num_experts);
+    for (int32_t e = 0; e < moe_router_rows(d); e++)
+        logits[e] = draw_logit(c, kind, (double)e / moe_router_rows(d));
     for (moe_dtype type = MOE_BF16; kind < ROW_ALL_NAN && type <= MOE_F32; type++) {
-        for (int32_t e = 0; e < d->num_experts; e++)
+        for (int32_t e = 0; e < moe_router_rows(d); e++)
             exact[e] = moe_round_to(type, logits[e]);
         rc->choices[type][token] = exact_route(d, &rc->router, exact, 0.0);
     }
@@ -108,7 +108,7 @@ static void draw_token(routing_case *rc, chance *c, int64_t token) {
 static void prepare(routing_case *rc, const moe_desc *desc) {
     chance c = {(uint64_t)desc->num_experts << 32 | (uint64_t)desc->hidden_size};
     /* The pool's own tokens need not route beyond doubt, and its logits are replaced. */
-    moe_desc unrouted = plain_layer(desc->hidden_size, 1, desc->num_experts, 1);
+    moe_desc unrouted = plain_layer(desc->hidden_size, 1, moe_router_rows(desc), 1);
     unrouted.dtype = desc->dtype;
     unrouted.external_router = true;
     rc->pool = pool_create(&unrouted, TOKENS);
@@ -130,7 +130,7 @@ static bool check_row(const routing_case *rc, const batch *b, moe_dtype source, 
     const exact_choice *wanted = &rc->choices[source][b->picks[row]];
     const float *weights = b->call.weights_out + row * k;
     const double tolerance = source == MOE_DTYPE_DEFAULT ? 5.0 * LOGIT_ERROR : 5e-5;
-    if (!check_distinct(ids, k, rc->pool.desc.num_experts, row))
+    if (!check_distinct(ids, k, moe_router_rows(&rc->pool.desc), row))
         return false;
     for (int32_t j = 0; wanted->certain && j < k; j++)
         if (ids[j] != wanted->ids[j] ||
@@ -247,6 +247,12 @@ static void published_routers(void) {
     d.selection_bias = true;
     d.renormalize_floor = 1e-12f;
     check_routing("ernie", &d);
+    d.renormalize = false;
+    d.num_identity_experts = 32;
+    check_routing("longcat", &d);
+    d = biased_sigmoid(128, 1, 1);
+    d.selection_on_logits = true;
+    check_routing("kolibri", &d);
     d = router_only(64, 16, 2);
     d.renormalize = false;
     d.scoring = MOE_SPARSEMIXER;

@@ -105,7 +105,7 @@ static uint32_t check_requests(const moe_desc *desc, const moe_device *device) {
 
 static void walk_layers(const moe_device *device) {
     for (int e = 0; e < MAIN_ENCODINGS; e++)
-        for (int a = MOE_SWIGLU; a <= MOE_SITU; a++) {
+        for (int a = MOE_SWIGLU; a <= MOE_SWIGLU_STEP; a++) {
             moe_desc desc = plain_layer(a % 2 ? 2880 : 1001, a % 3 ? 1408 : 77, 64, 6);
             desc.weights = encodings[e];
             desc.dtype = (e + a) % 2 ? MOE_F16 : MOE_BF16;

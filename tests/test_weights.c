@@ -69,7 +69,7 @@ static void fused_gate_and_up(void) {
 }
 
 static void activations_and_options(void) {
-    for (int a = MOE_SWIGLU; a <= MOE_SITU; a++) {
+    for (int a = MOE_SWIGLU; a <= MOE_SWIGLU_STEP; a++) {
         moe_desc desc = small_layer(encodings[a % 2 ? ACT_ORDER : MOE_FORMAT_BF16], 72, 64, 1);
         set_activation(&desc, a);
         desc.expert_bias = true;
@@ -77,6 +77,9 @@ static void activations_and_options(void) {
         desc.routed_scaling = 1.5f;
         desc.shared_intermediate_size = 96;
         desc.shared_weights = encodings[a + 2];
+        desc.shared_activation_limit = a == MOE_SWIGLU_STEP ? 0.5f : 0.0f;
+        desc.shared_scaling = a % 3 ? 0.0f : 0.5f;
+        desc.num_identity_experts = a % 3;
         check_recipe(&desc, (recipe){0});
     }
 }

@@ -55,6 +55,10 @@ class Desc(_Sized):
         ("batch_invariant", c_bool),
         ("latent_dtype", i32),
         ("latent_norm_epsilon", c_float),
+        ("num_identity_experts", i32),
+        *_each(c_float, "shared_activation_limit shared_scaling"),
+        ("selection_on_logits", c_bool),
+        ("reserved", c_uint8 * 3),
     )
 
 

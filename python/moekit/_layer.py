@@ -198,7 +198,8 @@ class Layer:
         return hidden.clone(memory_format=torch.contiguous_format)
 
     def _logits(self, logits: Tensor, states: torch.Size) -> Tensor:
-        return self._input("router_logits", logits, (*states[:-1], self.desc.num_experts), FLOATS)
+        rows = self.desc.num_experts + self.desc.num_identity_experts
+        return self._input("router_logits", logits, (*states[:-1], rows), FLOATS)
 
     def _input(
         self, name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: dict[torch.dtype, int]

@@ -24,6 +24,14 @@ static moe_status not_negative(const char *field, float value) {
     return value == 0.0f ? MOE_OK : positive(field, value);
 }
 
+static moe_status unset(const char *type, const uint8_t *reserved, int count) {
+    for (int i = 0; i < count; i++)
+        if (reserved[i])
+            return MOE_FAIL(MOE_UNSUPPORTED, "the %s sets a field that moekit %s does not have",
+                            type, MOE_VERSION);
+    return MOE_OK;
+}
+
 static moe_status float_type(const char *field, moe_dtype *dtype, moe_dtype fallback) {
     if (*dtype == MOE_DTYPE_DEFAULT)
         *dtype = fallback;
@@ -38,11 +46,17 @@ static moe_status normalize_shape(moe_desc *d) {
     MOE_TRY(in_range("shared_intermediate_size", d->shared_intermediate_size, 0, MOE_MAX_WIDTH));
     MOE_TRY(in_range("latent_size", d->latent_size, 0, MOE_MAX_WIDTH));
     MOE_TRY(in_range("num_experts", d->num_experts, 1, MOE_MAX_EXPERTS));
-    if (d->top_k > d->num_experts)
-        return MOE_FAIL(MOE_INVALID, "top_k is %d, but num_experts is only %d", d->top_k,
-                        d->num_experts);
+    MOE_TRY(in_range("num_identity_experts", d->num_identity_experts, 0,
+                     MOE_MAX_EXPERTS - d->num_experts));
+    if (d->top_k > moe_router_rows(d))
+        return MOE_FAIL(MOE_INVALID, "top_k is %d, but num_experts%s is only %d", d->top_k,
+                        d->num_identity_experts ? " with num_identity_experts" : "",
+                        moe_router_rows(d));
     MOE_TRY(in_range("top_k", d->top_k, 1, MOE_MAX_TOP_K));
     d->shared_gate = d->shared_gate && d->shared_intermediate_size;
+    if (!d->shared_intermediate_size || d->shared_scaling == 1.0f)
+        d->shared_scaling = 0.0f;
+    MOE_TRY(not_negative("shared_scaling", d->shared_scaling));
     return float_type("dtype", &d->dtype, MOE_BF16);
 }
 
@@ -55,6 +69,9 @@ static moe_status normalize_groups(moe_desc *d) {
         d->group_scoring = MOE_GROUP_MAX;
         return MOE_OK;
     }
+    if (d->num_identity_experts || d->selection_on_logits)
+        return MOE_FAIL(MOE_UNSUPPORTED, "num_groups does not combine with %s",
+                        d->num_identity_experts ? "num_identity_experts" : "selection_on_logits");
     MOE_TRY(in_range("group_scoring", d->group_scoring, MOE_GROUP_MAX, MOE_GROUP_TOP2_SUM));
     if (d->num_experts % d->num_groups)
         return MOE_FAIL(MOE_INVALID, "num_groups is %d, which does not divide num_experts, %d",
@@ -70,6 +87,7 @@ static moe_status normalize_groups(moe_desc *d) {
 
 static moe_status normalize_routing(moe_desc *d) {
     MOE_TRY(in_range("scoring", d->scoring, MOE_SOFTMAX, MOE_SPARSEMIXER));
+    d->selection_on_logits = d->selection_on_logits && d->selection_bias;
     MOE_TRY(normalize_groups(d));
     if (d->routed_scaling == 0.0f)
         d->routed_scaling = 1.0f;
@@ -87,26 +105,34 @@ static moe_status normalize_routing(moe_desc *d) {
     return float_type("router_dtype", &d->router_dtype, d->dtype);
 }
 
+/* An infinite limit is no clamp, for a block that clamps only one of its two kinds of expert. */
+static moe_status clamp_limit(const char *field, float limit) {
+    return limit == INFINITY ? MOE_OK : positive(field, limit);
+}
+
 static moe_status normalize_activation(moe_desc *d) {
-    MOE_TRY(in_range("activation", d->activation, MOE_SWIGLU, MOE_SITU));
+    MOE_TRY(in_range("activation", d->activation, MOE_SWIGLU, MOE_SWIGLU_STEP));
+    const bool clamps = d->activation == MOE_SWIGLU_CLAMPED || d->activation == MOE_SWIGLU_STEP;
+    if (!d->shared_intermediate_size || d->shared_activation_limit == d->activation_limit)
+        d->shared_activation_limit = 0.0f;
+    if (d->shared_activation_limit != 0.0f)
+        MOE_TRY(clamps ? clamp_limit("shared_activation_limit", d->shared_activation_limit)
+                       : MOE_FAIL(MOE_UNSUPPORTED, "%s takes no shared_activation_limit",
+                                  moe_activation_name(d->activation)));
     const bool has_alpha = d->activation == MOE_SWIGLU_OAI || d->activation == MOE_SITU;
     if (has_alpha)
         MOE_TRY(positive("activation_alpha", d->activation_alpha));
     else
         d->activation_alpha = 0.0f;
-    if (has_alpha || d->activation == MOE_SWIGLU_CLAMPED)
-        return positive("activation_limit", d->activation_limit);
+    if (has_alpha || clamps)
+        return (clamps ? clamp_limit : positive)("activation_limit", d->activation_limit);
     d->activation_limit = 0.0f;
     return MOE_OK;
 }
 
 static moe_status normalize_encoding(moe_encoding *e, moe_dtype dtype) {
     MOE_TRY(in_range("format", e->format, 0, MOE_FORMATS - 1));
-    for (int i = 0; i < MOE_COUNT(e->reserved); i++)
-        if (e->reserved[i])
-            return MOE_FAIL(MOE_UNSUPPORTED,
-                            "the moe_encoding sets a field that moekit %s does not have",
-                            MOE_VERSION);
+    MOE_TRY(unset("moe_encoding", e->reserved, MOE_COUNT(e->reserved)));
     moe_encoding normal = {.format = e->format};
     normal.quantize = e->quantize && !moe_format_is_16_bit(e->format);
     if (moe_format_is_fp8(e->format)) {
@@ -145,6 +171,8 @@ static moe_status normalize_latent(moe_desc *d) {
         d->latent_norm_epsilon = 0.0f;
         return MOE_OK;
     }
+    if (d->num_identity_experts)
+        return MOE_FAIL(MOE_UNSUPPORTED, "latent_size does not combine with num_identity_experts");
     MOE_TRY(not_negative("latent_norm_epsilon", d->latent_norm_epsilon));
     if (d->latent_norm_epsilon > 0.0f && (d->tp_size > 1 || d->ep_size > 1))
         return MOE_FAIL(MOE_UNSUPPORTED,
@@ -174,6 +202,7 @@ static moe_status normalize_request(moe_desc *d) {
 
 moe_status moe_desc_read(const moe_desc *given, moe_desc *normal) {
     MOE_TRY(moe_struct_read("moe_desc", given, normal, sizeof *normal));
+    MOE_TRY(unset("moe_desc", normal->reserved, MOE_COUNT(normal->reserved)));
     MOE_TRY(normalize_shape(normal));
     MOE_TRY(normalize_routing(normal));
     MOE_TRY(normalize_activation(normal));

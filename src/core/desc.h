@@ -12,6 +12,11 @@ extern "C" {
 /* Validates the caller's description and writes its normal form. */
 moe_status moe_desc_read(const moe_desc *given, moe_desc *normal);
 
+/* How many experts the router chooses among, and so the length of a token's logits. */
+MOE_INLINE int32_t moe_router_rows(const moe_desc *desc) {
+    return desc->num_experts + desc->num_identity_experts;
+}
+
 /* This rank's part of a set of experts with one shape and format: the routed experts, or the
  * shared one. A bank with no experts adds nothing, and back ends skip it. */
 typedef struct moe_bank {
@@ -23,6 +28,7 @@ typedef struct moe_bank {
     moe_format_info format;
     moe_dtype dtype;
     moe_nonlinearity activation;
+    float scaling; /* multiplies the output; 1 for routed experts, whose weights hold theirs */
     bool gated, bias, weight_on_input;
     int32_t activation_bits; /* 8, or 16 for 16 or more; set by selection */
     size_t expert_bytes;     /* set by selection */

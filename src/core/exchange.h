@@ -18,7 +18,8 @@ typedef struct moe_assignment {
     const void *ids, *weights; /* [tokens, top_k] */
     moe_dtype ids_dtype, weights_dtype;
     int32_t tokens, top_k, experts;
-    int32_t capacity; /* rows from `tokens` up to this get no experts */
+    int32_t identity_experts; /* their ids follow the others', and reach every receiver unchanged */
+    int32_t capacity;         /* rows from `tokens` up to this get no experts */
     /* Expert e's replicas are homes[starts[e]] up to homes[starts[e + 1]]. With NULL, ids stay as
      * they are. */
     const int32_t *starts;
@@ -34,7 +35,7 @@ typedef struct moe_assignment {
 /* -1 for an id that is no expert's. */
 MOE_INLINE int32_t moe_assignment_expert(const moe_assignment *a, int32_t slot) {
     const int64_t id = slot < a->tokens * a->top_k ? moe_load_id(a->ids, a->ids_dtype, slot) : -1;
-    return id >= 0 && id < a->experts ? (int32_t)id : -1;
+    return id >= 0 && id < a->experts + a->identity_experts ? (int32_t)id : -1;
 }
 
 MOE_INLINE moe_home moe_assignment_home(const moe_assignment *a, int32_t token, int32_t expert) {
@@ -44,10 +45,11 @@ MOE_INLINE moe_home moe_assignment_home(const moe_assignment *a, int32_t token, 
     return a->homes[a->starts[expert] + turn % (a->starts[expert + 1] - a->starts[expert])];
 }
 
-/* Everything for one of the capacity x top_k slots but the count. Returns its expert, or -1. */
+/* Everything for one of the capacity x top_k slots but the count. Returns the expert to count,
+ * or -1. */
 MOE_INLINE int32_t moe_assign_slot(const moe_assignment *a, int32_t slot) {
     const int32_t expert = moe_assignment_expert(a, slot);
-    const bool placed = a->starts && expert >= 0;
+    const bool has_weights = expert >= 0 && expert < a->experts, placed = a->starts && has_weights;
     moe_home home = {0, 0};
     if (placed)
         home = moe_assignment_home(a, slot / a->top_k, expert);
@@ -60,7 +62,7 @@ MOE_INLINE int32_t moe_assign_slot(const moe_assignment *a, int32_t slot) {
     if (a->assigned_weights)
         a->assigned_weights[slot] =
             expert < 0 ? 0.0f : moe_load_float(a->weights, a->weights_dtype, slot);
-    return expert;
+    return has_weights ? expert : -1;
 }
 
 /* output[i] = the sum over r of parts[r x stride + i], in F32 and in that order, added to what

@@ -14,11 +14,11 @@ typedef struct moe_nonlinearity {
 
 /* A description's routing, with its arrays in the memory of whoever routes. */
 typedef struct moe_routing {
-    int32_t experts, top_k;
+    int32_t experts, top_k; /* the first counts identity experts too */
     int32_t groups, kept_groups;
     moe_scoring scoring;
     moe_group_scoring group_scoring;
-    bool renormalize;
+    bool renormalize, selection_on_logits;
     float epsilon, floor, scale, noise;
     const float *selection_bias, *expert_scales; /* or NULL */
 } moe_routing;
@@ -43,8 +43,10 @@ MOE_INLINE float moe_activate(moe_nonlinearity f, float gate, float up) {
         return f.alpha * tanhf(gate / f.alpha) * moe_sigmoid(gate) * f.limit * tanhf(up / f.limit);
     default: break;
     }
-    gate = moe_clamp(gate, -INFINITY, f.limit);
     up = moe_clamp(up, -f.limit, f.limit);
+    if (f.kind == MOE_SWIGLU_STEP)
+        return moe_clamp(gate * moe_sigmoid(gate), -INFINITY, f.limit) * up;
+    gate = moe_clamp(gate, -INFINITY, f.limit);
     if (f.kind == MOE_SWIGLU_OAI)
         return gate * moe_sigmoid(f.alpha * gate) * (up + 1.0f);
     return gate * moe_sigmoid(gate) * up;
@@ -67,9 +69,10 @@ MOE_INLINE float moe_score(moe_scoring scoring, float logit, float peak, float t
 }
 
 /* Scores rise with logits. So unless something is added to them, ranking the logits gives the same
- * order, without the false ties of saturated scores. */
+ * order, without the false ties of saturated scores. A selection bias is added to whichever of the
+ * two is ranked. */
 MOE_INLINE bool moe_ranks_scores(const moe_routing *routing) {
-    return routing->selection_bias ||
+    return (routing->selection_bias && !routing->selection_on_logits) ||
            (routing->groups > 1 && routing->group_scoring == MOE_GROUP_TOP2_SUM);
 }
 

@@ -26,6 +26,9 @@ typedef struct moe_model {
     moe_desc desc;
     moe_device device;
     moe_bank routed, shared;
+    /* Whether a pass adds the identity experts: for each id from desc.num_experts up to
+     * routing.experts, its weight times the token's hidden state. Only one rank does. */
+    bool adds_identity;
     moe_routing routing;
     moe_router_matrix router;
 } moe_model;

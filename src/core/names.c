@@ -15,7 +15,7 @@ const char *moe_scoring_name(moe_scoring scoring) {
 
 const char *moe_activation_name(moe_activation activation) {
     static const char *const names[] = {"swiglu",         "geglu",      "geglu_erf", "relu2",
-                                        "swiglu_clamped", "swiglu_oai", "situ"};
+                                        "swiglu_clamped", "swiglu_oai", "situ",      "swiglu_step"};
     return NAME_OF(names, activation);
 }
 
@@ -32,7 +32,7 @@ static const char *sigmoid_method(const moe_desc *desc) {
 
 const char *moe_routing_method(const moe_desc *desc) {
     moe_desc normal;
-    if (moe_desc_read(desc, &normal) != MOE_OK)
+    if (moe_desc_read(desc, &normal) != MOE_OK || normal.selection_on_logits)
         return "Unspecified";
     if (normal.scoring == MOE_SOFTMAX && !normal.selection_bias)
         return normal.renormalize ? "Renormalize" : "Default";

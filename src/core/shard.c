@@ -31,6 +31,7 @@ static moe_bank make_bank(const moe_desc *desc, const moe_encoding *encoding, sp
         .format = format,
         .dtype = desc->dtype,
         .activation = {desc->activation, desc->activation_alpha, desc->activation_limit},
+        .scaling = 1.0f,
         .gated = desc->activation != MOE_RELU2,
         .activation_bits = 16,
     };
@@ -48,7 +49,13 @@ moe_bank moe_routed_bank(const moe_desc *desc) {
 
 /* The shared expert sees every token, so all ranks of both kinds split its width. */
 moe_bank moe_shared_bank(const moe_desc *desc) {
-    return make_bank(desc, &desc->shared_weights, (span){0, 1}, desc->shared_intermediate_size,
-                     (int64_t)desc->tp_size * desc->ep_size,
-                     (int64_t)desc->ep_rank * desc->tp_size + desc->tp_rank);
+    moe_bank bank =
+        make_bank(desc, &desc->shared_weights, (span){0, 1}, desc->shared_intermediate_size,
+                  (int64_t)desc->tp_size * desc->ep_size,
+                  (int64_t)desc->ep_rank * desc->tp_size + desc->tp_rank);
+    if (desc->shared_activation_limit != 0.0f)
+        bank.activation.limit = desc->shared_activation_limit;
+    if (desc->shared_scaling != 0.0f)
+        bank.scaling = desc->shared_scaling;
+    return bank;
 }

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 static int64_t router_elements(const moe_desc *desc, int array) {
-    const int64_t hidden = desc->hidden_size, experts = desc->num_experts;
+    const int64_t hidden = desc->hidden_size, experts = moe_router_rows(desc);
     switch (array) {
     case MOE_ROUTER_WEIGHT: return desc->external_router ? 0 : experts * hidden;
     case MOE_ROUTER_SHARED_GATE: return desc->shared_gate ? hidden : 0;
@@ -46,13 +46,14 @@ void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_ar
     model->router = (moe_router_matrix){router[MOE_ROUTER_WEIGHT], router[MOE_ROUTER_SHARED_GATE],
                                         router[MOE_ROUTER_BIAS]};
     model->routing = (moe_routing){
-        .experts = desc->num_experts,
+        .experts = moe_router_rows(desc),
         .top_k = desc->top_k,
         .groups = desc->num_groups,
         .kept_groups = desc->topk_groups,
         .scoring = desc->scoring,
         .group_scoring = desc->group_scoring,
         .renormalize = desc->renormalize,
+        .selection_on_logits = desc->selection_on_logits,
         .epsilon = desc->renormalize_epsilon,
         .floor = fmaxf(desc->renormalize_floor, FLT_MIN), /* scores may all underflow */
         .scale = desc->routed_scaling,

@@ -55,7 +55,8 @@ static void fill_router_array(const moe_desc *desc, int array, uint32_t seed, vo
     const float unit = 1.0f / sqrtf((float)desc->hidden_size);
     const float latent_unit = 1.0f / sqrtf((float)moe_max(desc->latent_size, 1));
     /* A softmax score is near 1 / E, and a larger bias would send every token the same way. */
-    const float nudge = 0.02f / (desc->scoring == MOE_SOFTMAX ? (float)desc->num_experts : 1.0f);
+    const float nudge =
+        0.02f / (desc->scoring == MOE_SOFTMAX ? (float)moe_router_rows(desc) : 1.0f);
     const float deviations[MOE_ROUTER_ARRAYS] = {unit, unit, 0.1f,        nudge,
                                                  0.1f, unit, latent_unit, 0.1f};
     const float mean =

@@ -168,7 +168,7 @@ static void *advanced(const void *array, int64_t rows, size_t bytes_per_row) {
 }
 
 moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64_t tokens) {
-    const size_t k = (size_t)model->desc.top_k, experts = (size_t)model->desc.num_experts;
+    const size_t k = (size_t)model->desc.top_k, experts = (size_t)moe_router_rows(&model->desc);
     const size_t skipped = -(uintptr_t)c.workspace % ALIGNMENT;
     c.tokens = tokens;
     c.hidden = advanced(c.hidden, first, row_bytes(model));

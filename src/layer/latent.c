@@ -21,6 +21,7 @@ moe_halves moe_model_split(const moe_model *whole) {
     moe_halves p = {*whole, *whole};
     p.outer.desc.latent_size = p.inner.desc.latent_size = 0;
     p.outer.routed.experts = 0;
+    p.outer.adds_identity = false;
     p.outer.routed.hidden = whole->desc.hidden_size;
     p.inner.desc.hidden_size = whole->routed.hidden;
     p.inner.desc.shared_intermediate_size = 0;

@@ -176,6 +176,8 @@ moe_status moe_demand_read(const moe_desc *desc, const moe_device *device, moe_d
     MOE_TRY(check_request(model->desc.backend));
     model->routed = moe_routed_bank(&model->desc);
     model->shared = moe_shared_bank(&model->desc);
+    model->adds_identity =
+        model->desc.num_identity_experts && !model->desc.tp_rank && !model->desc.ep_rank;
     return MOE_OK;
 }
 

@@ -18,12 +18,13 @@
     X(shared_weights.input_scaling) X(shared_weights.group_size) X(shared_weights.scale_dtype)     \
     X(shared_weights.zero_points) X(shared_weights.act_order) X(shared_weights.quantize)           \
     X(latent_size) X(latent_dtype) X(latent_norm_epsilon) X(tp_size) X(ep_size)                    \
-    X(activation_precision) X(batch_invariant)
+    X(activation_precision) X(batch_invariant) X(num_identity_experts) X(shared_activation_limit)  \
+    X(shared_scaling) X(selection_on_logits)
 // clang-format on
 #define NAME(field) #field,
 #define VALUE(field) (double)desc->field,
 
-_Static_assert(sizeof(moe_desc) == offsetof(moe_desc, latent_norm_epsilon) + sizeof(float),
+_Static_assert(sizeof(moe_desc) == offsetof(moe_desc, reserved) + 3,
                "a new field belongs in FIELDS");
 
 static const char *const names[] = {FIELDS(NAME) "combine", "having an all_reduce",

@@ -56,6 +56,7 @@ moe_assignment moe_assignment_of(const moe_layer *layer, const moe_call *call) {
                         .tokens = (int32_t)call->tokens,
                         .top_k = desc->top_k,
                         .experts = desc->num_experts,
+                        .identity_experts = desc->num_identity_experts,
                         .capacity = (int32_t)call->tokens,
                         .tp_size = desc->tp_size,
                         .turn_by_ids = desc->batch_invariant,

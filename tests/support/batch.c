@@ -72,7 +72,7 @@ batch batch_create(const pool *p, trial t) {
     b.call.hidden = gather(p, p->hidden, p->width, p->desc.dtype, &b);
     b.call.output = zeroed(b.output_bytes, 1);
     if (t.entry == MOE_FROM_LOGITS) {
-        b.call.logits = gather(p, p->logits, p->desc.num_experts, floats, &b);
+        b.call.logits = gather(p, p->logits, moe_router_rows(&p->desc), floats, &b);
         b.call.logits_dtype = t.float_dtype;
     }
     if (t.entry == MOE_FROM_IDS) {

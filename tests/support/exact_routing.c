@@ -1,5 +1,5 @@
 #include "support/exact_routing.h"
-#include "core/numbers.h"
+#include "core/desc.h"
 
 #include <stdlib.h>
 
@@ -12,7 +12,7 @@ typedef struct candidate {
 void exact_logits(const moe_desc *desc, const moe_router *router, const float *hidden,
                   double *logits) {
     const int64_t width = desc->hidden_size;
-    for (int32_t e = 0; e < desc->num_experts; e++) {
+    for (int32_t e = 0; e < moe_router_rows(desc); e++) {
         double sum = router->bias ? router->bias[e] : 0.0;
         for (int64_t k = 0; k < width; k++)
             sum += (double)hidden[k] *
@@ -46,11 +46,11 @@ static bool is_settled(const candidate *list, int32_t count, int32_t place) {
 
 static void score_all(const moe_desc *desc, const double *logits, double *scores) {
     double peak = -INFINITY, total = 0.0;
-    for (int32_t e = 0; e < desc->num_experts; e++)
+    for (int32_t e = 0; e < moe_router_rows(desc); e++)
         peak = fmax(peak, logits[e]);
-    for (int32_t e = 0; e < desc->num_experts; e++)
+    for (int32_t e = 0; e < moe_router_rows(desc); e++)
         total += exp(logits[e] - peak);
-    for (int32_t e = 0; e < desc->num_experts; e++) {
+    for (int32_t e = 0; e < moe_router_rows(desc); e++) {
         const double x = logits[e];
         if (desc->scoring == MOE_SIGMOID)
             scores[e] = 1.0 / (1.0 + exp(-x));
@@ -63,7 +63,7 @@ static void score_all(const moe_desc *desc, const double *logits, double *scores
 
 /* Moves the members of the best groups to the front, and returns how many they are. */
 static int32_t keep_groups(const moe_desc *desc, candidate *experts, bool *certain) {
-    const int32_t members = desc->num_experts / desc->num_groups;
+    const int32_t members = moe_router_rows(desc) / desc->num_groups;
     candidate groups[MOE_MAX_EXPERTS], kept[MOE_MAX_EXPERTS];
     for (int32_t g = 0; g < desc->num_groups; g++) {
         candidate *group = experts + (ptrdiff_t)g * members;
@@ -104,13 +104,15 @@ exact_choice exact_route(const moe_desc *desc, const moe_router *router, const d
     score_all(desc, logits, scores);
     /* Where nothing is added to scores their order is that of the logits, which do not saturate. */
     const bool sums = router->selection_bias || desc->group_scoring == MOE_GROUP_TOP2_SUM;
-    for (int32_t e = 0; e < desc->num_experts; e++) {
-        const double sum = scores[e] + (router->selection_bias ? router->selection_bias[e] : 0.0);
-        const double doubt = scores[e] * (2.0 * error + 2e-5) + fabs(sum) * 2e-7 + 1e-37;
+    for (int32_t e = 0; e < moe_router_rows(desc); e++) {
+        const double ranked = desc->selection_on_logits ? logits[e] : scores[e];
+        const double sum = ranked + (router->selection_bias ? router->selection_bias[e] : 0.0);
+        const double moved = desc->selection_on_logits ? error : scores[e] * (2.0 * error + 2e-5);
+        const double doubt = moved + fabs(sum) * 2e-7 + 1e-37;
         experts[e] = sums ? (candidate){e, sum, doubt} : (candidate){e, logits[e], error};
     }
     const int32_t count =
-        desc->num_groups > 1 ? keep_groups(desc, experts, &choice.certain) : desc->num_experts;
+        desc->num_groups > 1 ? keep_groups(desc, experts, &choice.certain) : moe_router_rows(desc);
     sort(experts, count);
 
     double total = 0.0;

@@ -112,8 +112,10 @@ static double logistic(double x) {
     return 1.0 / (1.0 + exp(-x));
 }
 
-static double activate(const moe_desc *d, double g, double u) {
-    const double a = d->activation_alpha, limit = d->activation_limit;
+static double activate(const moe_desc *d, bool shared, double g, double u) {
+    const bool own = shared && d->shared_activation_limit > 0.0f;
+    const double a = d->activation_alpha;
+    const double limit = own ? d->shared_activation_limit : d->activation_limit;
     const double low_g = fmin(g, limit), low_u = fmax(fmin(u, limit), -limit);
     switch (d->activation) {
     case MOE_SWIGLU: return g * logistic(g) * u;
@@ -122,6 +124,7 @@ static double activate(const moe_desc *d, double g, double u) {
     case MOE_RELU2: return pow(fmax(u, 0.0), 2);
     case MOE_SWIGLU_CLAMPED: return low_g * logistic(low_g) * low_u;
     case MOE_SWIGLU_OAI: return low_g * logistic(a * low_g) * (low_u + 1.0);
+    case MOE_SWIGLU_STEP: return fmin(g * logistic(g), limit) * low_u;
     default: return a * tanh(g / a) * logistic(g) * limit * tanh(u / limit);
     }
 }
@@ -163,7 +166,7 @@ static void add_expert(const handmade *h, int32_t id, double weight, bool fp8, c
         round_to_fp8(x, cols,
                      fmaxf(up->matrix.input_scale, e->gated ? gate->matrix.input_scale : 0));
     for (int32_t n = 0; n < width; n++)
-        middle[n] = activate(d, row_times(gate, n, x, cols), row_times(up, n, x, cols));
+        middle[n] = activate(d, shared, row_times(gate, n, x, cols), row_times(up, n, x, cols));
     if (fp8)
         round_to_fp8(middle, width, down->matrix.input_scale);
     for (int32_t n = 0; n < cols; n++)
@@ -172,7 +175,7 @@ static void add_expert(const handmade *h, int32_t id, double weight, bool fp8, c
 }
 
 static exact_choice choice_of(const pool *p, moe_entry entry, int64_t token) {
-    const int64_t experts = p->desc.num_experts, k = p->desc.top_k;
+    const int64_t experts = moe_router_rows(&p->desc), k = p->desc.top_k;
     double logits[MOE_MAX_EXPERTS];
     exact_choice choice = {0};
     for (int64_t e = 0; e < experts; e++)
@@ -197,9 +200,13 @@ static void solve(pool *p, int rounding, moe_entry entry, answer *a) {
             const int32_t id = a->ids[t * p->desc.top_k + j] = choice.ids[j];
             if (id >= 0 && id < p->desc.num_experts)
                 add_expert(h, id, choice.weights[j], rounding & FP8_ROUTED, hidden, output);
+            else if (id >= 0 && id < moe_router_rows(&p->desc))
+                for (int32_t k = 0; k < p->width; k++)
+                    output[k] += (float)(choice.weights[j] * hidden[k]);
         }
+        const double scaling = p->desc.shared_scaling > 0.0f ? p->desc.shared_scaling : 1.0;
         if (p->desc.shared_intermediate_size)
-            add_expert(h, MOE_SHARED_EXPERT, 1.0, rounding & FP8_SHARED, hidden, output);
+            add_expert(h, MOE_SHARED_EXPERT, scaling, rounding & FP8_SHARED, hidden, output);
     }
 }
 

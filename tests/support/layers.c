@@ -112,6 +112,12 @@ static void print_options(FILE *out, const moe_desc *d) {
                       d->shared_gate ? ".gated" : "");
         print_encoding(out, &d->shared_weights);
     }
+    if (d->shared_activation_limit > 0.0f)
+        (void)fprintf(out, " limits%g/%g", d->activation_limit, d->shared_activation_limit);
+    if (d->shared_scaling > 0.0f)
+        (void)fprintf(out, " shared.x%g", d->shared_scaling);
+    if (d->num_identity_experts)
+        (void)fprintf(out, " identity%d", d->num_identity_experts);
     if (d->latent_size)
         (void)fprintf(out, " latent%d.%s%s", d->latent_size, moe_dtype_name(d->latent_dtype),
                       d->latent_norm_epsilon > 0.0f ? ".norm" : "");

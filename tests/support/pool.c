@@ -79,7 +79,7 @@ static void draw_hidden(const pool *p, const moe_router *router, chance *c, floa
 static void draw_logits(const pool *p, const moe_router *router, chance *c, float *row) {
     double logits[MOE_MAX_EXPERTS];
     for (int draws = 0; draws < MOST_DRAWS; draws++) {
-        for (int32_t e = 0; e < p->desc.num_experts; e++)
+        for (int32_t e = 0; e < moe_router_rows(&p->desc); e++)
             logits[e] = row[e] = (float)round(64.0 * draw_normal(c)) / 64.0f;
         if (exact_route(&p->desc, router, logits, 0.0).certain)
             return;
@@ -89,9 +89,10 @@ static void draw_logits(const pool *p, const moe_router *router, chance *c, floa
 
 /* An expert may come twice. */
 static void draw_ids(pool *p, chance *c) {
-    const int32_t strays[] = {-1, -1, p->desc.num_experts, INT32_MAX, INT32_MIN};
+    const int32_t strays[] = {-1, -1, moe_router_rows(&p->desc), INT32_MAX, INT32_MIN};
     for (int32_t slot = 0; slot < p->count * p->desc.top_k; slot++) {
-        p->ids[slot] = one_in(c, 12) ? DRAW_FROM(c, strays) : draw_below(c, p->desc.num_experts);
+        p->ids[slot] =
+            one_in(c, 12) ? DRAW_FROM(c, strays) : draw_below(c, moe_router_rows(&p->desc));
         p->weights[slot] = (float)(32 + draw_below(c, 97)) / 128.0f;
     }
 }
@@ -103,7 +104,7 @@ pool pool_create(const moe_desc *desc, int32_t count) {
     p.count = count ? count : (int32_t)moe_min(quick, moe_min(MOST_TOKENS, 20 + desc->num_experts));
     p.width = desc->hidden_size;
     p.hidden = zeroed((size_t)p.count * (size_t)p.width, sizeof *p.hidden);
-    p.logits = zeroed((size_t)p.count * (size_t)desc->num_experts, sizeof *p.logits);
+    p.logits = zeroed((size_t)p.count * (size_t)moe_router_rows(desc), sizeof *p.logits);
     p.ids = zeroed((size_t)p.count * (size_t)desc->top_k, sizeof *p.ids);
     p.weights = zeroed((size_t)p.count * (size_t)desc->top_k, sizeof *p.weights);
     p.unchecked = zeroed((size_t)p.count, sizeof *p.unchecked);
@@ -113,7 +114,7 @@ pool pool_create(const moe_desc *desc, int32_t count) {
     for (int64_t t = 0; t < p.count; t++) {
         chance c = {(uint64_t)t << 32 | (uint64_t)p.width};
         draw_hidden(&p, &router, &c, p.hidden + t * p.width);
-        draw_logits(&p, &router, &c, p.logits + t * desc->num_experts);
+        draw_logits(&p, &router, &c, p.logits + t * moe_router_rows(desc));
     }
     draw_ids(&p, &(chance){(uint64_t)token_cost(desc)});
     return p;

@@ -53,7 +53,7 @@ static moe_status run_calls(void *argument) {
         MOE_TRY(moe_forward(l->layer, &call));
         call.hidden = skip_rows(call.hidden, call.tokens, row);
         call.output = skip_rows(call.output, call.tokens, row);
-        call.logits = skip_rows(call.logits, call.tokens, word * d->num_experts);
+        call.logits = skip_rows(call.logits, call.tokens, word * moe_router_rows(d));
         call.ids = skip_rows(call.ids, call.tokens, word * d->top_k);
         call.weights = skip_rows(call.weights, call.tokens, word * d->top_k);
     }

@@ -78,7 +78,7 @@ static void lay_out(rig *r, const moe_model *model, const moe_call *c) {
                                          sizeof *c->ids_out,
                                          sizeof *c->weights_out};
     const size_t hidden = (size_t)model->desc.hidden_size;
-    const size_t widths[RIG_ARRAYS] = {hidden, (size_t)model->desc.num_experts, k, k, hidden, k, k};
+    const size_t widths[RIG_ARRAYS] = {hidden, (size_t)model->routing.experts, k, k, hidden, k, k};
     size_t used = 0;
     for (int i = 0; i < RIG_ARRAYS; i++) {
         const bool vectors = on_gpu() && (i == 0 || i == FIRST_RESULT);

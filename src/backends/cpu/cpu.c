@@ -1,7 +1,8 @@
 /* The CPU back end's record, its workspace and the order of its stages.
  *
  * A token's output is the sum, in F32, of its experts' outputs in the order of their ids, and then
- * the shared expert's. No sum depends on the threads or on the rest of the batch. */
+ * the shared expert's and the identity experts'. No sum depends on the threads or on the rest of
+ * the batch. */
 #include "backends/cpu/cpu.h"
 #include "backends/backends.h"
 #include "backends/cpu/parallel.h"
@@ -30,7 +31,7 @@ static scratch place(const moe_model *model, int64_t tokens, moe_arena *arena) {
     s.routes.ids = moe_arena_take(arena, per_slot);
     s.routes.weights = moe_arena_take(arena, per_slot);
     s.routes.gates = moe_arena_take(arena, per_token);
-    s.routes.logits = moe_arena_take(arena, per_token * model->desc.num_experts);
+    s.routes.logits = moe_arena_take(arena, per_token * moe_router_rows(&model->desc));
     s.starts = moe_arena_take(arena, (model->routed.experts + 2) * sizeof *s.starts);
     s.row_tokens = moe_arena_take(arena, per_slot);
     s.row_weights = moe_arena_take(arena, per_slot);
@@ -87,14 +88,35 @@ static moe_cpu_rows every_token(const scratch *s) {
     s->starts[1] = (int32_t)s->call->tokens;
     for (int32_t t = 0; t < s->call->tokens; t++)
         s->row_tokens[t] = t;
-    return (moe_cpu_rows){s->starts, s->row_tokens,
-                          s->model->router.shared_gate ? s->routes.gates : NULL};
+    return (moe_cpu_rows){s->starts, s->row_tokens, s->routes.gates};
 }
 
 static void clear_sums(const void *context, int64_t first, int64_t end) {
     const scratch *s = context;
     const int64_t panel = s->call->tokens * MOE_CPU_PANEL;
     memset(s->sums + first * panel, 0, (size_t)((end - first) * panel) * sizeof *s->sums);
+}
+
+/* An item is a token. */
+static void add_identity_experts(const void *context, int64_t first, int64_t end) {
+    const scratch *s = context;
+    const moe_desc *desc = &s->model->desc;
+    const moe_cpu_stages *stages = moe_cpu_best_stages();
+    const size_t size = moe_dtype_size(desc->dtype);
+    const int64_t hidden = desc->hidden_size;
+    for (int64_t t = first; t < end; t++) {
+        float weight = 0.0f, states[MOE_CPU_PANEL];
+        for (int64_t slot = t * desc->top_k; slot < (t + 1) * desc->top_k; slot++)
+            weight += s->routes.ids[slot] >= desc->num_experts ? s->routes.weights[slot] : 0.0f;
+        for (int64_t k = 0; weight != 0.0f && k < hidden; k += MOE_CPU_PANEL) {
+            const int64_t count = moe_min(MOE_CPU_PANEL, hidden - k);
+            float *sums = s->sums + k * s->call->tokens + t * MOE_CPU_PANEL;
+            stages->widen((const uint8_t *)s->call->hidden + (t * hidden + k) * size, desc->dtype,
+                          count, states);
+            for (int64_t i = 0; i < count; i++)
+                sums[i] += weight * states[i];
+        }
+    }
 }
 
 static void write_output(const void *context, int64_t first, int64_t end) {
@@ -114,8 +136,8 @@ static moe_status forward(const moe_model *model, const moe_pass *pass) {
     const moe_call *call = &pass->call;
     const scratch s = begin(model, call);
     const int64_t panels = panels_of(model), piece = sizeof(float[MOE_CPU_PANEL]);
-    if (model->shared.experts && model->router.shared_gate)
-        moe_cpu_gate_shared(model, call, &s.routes);
+    if (model->shared.experts)
+        moe_cpu_weigh_shared(model, call, &s.routes);
     moe_cpu_run(&(moe_cpu_job){&s, panels, call->tokens * piece, clear_sums, NULL});
     moe_cpu_rows rows = sort_rows(&s);
     moe_cpu_run_bank(&model->routed, call, &rows, s.bank, s.sums);
@@ -123,6 +145,8 @@ static moe_status forward(const moe_model *model, const moe_pass *pass) {
         rows = every_token(&s);
         moe_cpu_run_bank(&model->shared, call, &rows, s.bank, s.sums);
     }
+    if (model->adds_identity)
+        moe_cpu_run(&(moe_cpu_job){&s, call->tokens, panels * piece, add_identity_experts, NULL});
     moe_cpu_run(&(moe_cpu_job){&s, call->tokens, panels * piece, write_output, NULL});
     return MOE_OK;
 }

@@ -16,14 +16,14 @@ void moe_cpu_multiply(const moe_cpu_matrix *matrix, const uint8_t *expert, int64
 typedef struct moe_cpu_routes {
     int32_t *ids;   /* [T, k]; -1 for none */
     float *weights; /* [T, k] */
-    float *gates;   /* [T]: the shared expert's weights, if it has a gate */
+    float *gates;   /* [T]: the shared expert's weights */
     float *logits;  /* [T, E] */
     float *hidden;  /* [T, H] */
 } moe_cpu_routes;
 
 void moe_cpu_route(const moe_model *model, const moe_call *call, const moe_cpu_routes *routes);
-void moe_cpu_gate_shared(const moe_model *model, const moe_call *call,
-                         const moe_cpu_routes *routes);
+void moe_cpu_weigh_shared(const moe_model *model, const moe_call *call,
+                          const moe_cpu_routes *routes);
 
 moe_status moe_cpu_project(const moe_model *model, const moe_projection *p, void *stream);
 

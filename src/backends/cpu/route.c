@@ -78,7 +78,7 @@ static void multiply(const routing *r, const void *matrix, int64_t rows, float *
 static void choose(const void *context, int64_t first, int64_t end) {
     const routing *r = context;
     const moe_call *call = r->call;
-    const int64_t experts = r->model->desc.num_experts, k = r->model->desc.top_k;
+    const int64_t experts = r->model->routing.experts, k = r->model->desc.top_k;
     const float *bias = r->model->router.bias;
     for (int64_t t = first; t < end; t++) {
         float *logits = r->routes->logits + t * experts;
@@ -97,14 +97,14 @@ static void take_given(const routing *r, int64_t slots) {
     const moe_call *call = r->call;
     for (int64_t slot = 0; slot < slots; slot++) {
         const int64_t id = moe_load_id(call->ids, call->ids_dtype, slot);
-        r->routes->ids[slot] = id >= 0 && id < r->model->desc.num_experts ? (int32_t)id : -1;
+        r->routes->ids[slot] = id >= 0 && id < r->model->routing.experts ? (int32_t)id : -1;
     }
     r->stages->widen(call->weights, call->weights_dtype, slots, r->routes->weights);
 }
 
 void moe_cpu_route(const moe_model *model, const moe_call *call, const moe_cpu_routes *routes) {
     const routing r = routing_of(model, call, routes);
-    const int64_t experts = model->desc.num_experts, slots = call->tokens * model->desc.top_k;
+    const int64_t experts = model->routing.experts, slots = call->tokens * model->desc.top_k;
     if (call->entry == MOE_FROM_IDS) {
         take_given(&r, slots);
         return;
@@ -121,12 +121,14 @@ void moe_cpu_route(const moe_model *model, const moe_call *call, const moe_cpu_r
         memcpy(call->weights_out, routes->weights, (size_t)slots * sizeof *routes->weights);
 }
 
-void moe_cpu_gate_shared(const moe_model *model, const moe_call *call,
-                         const moe_cpu_routes *routes) {
+void moe_cpu_weigh_shared(const moe_model *model, const moe_call *call,
+                          const moe_cpu_routes *routes) {
     const routing r = routing_of(model, call, routes);
-    if (call->entry != MOE_FROM_HIDDEN) /* else routing has done it */
+    const void *gate = model->router.shared_gate;
+    if (gate && call->entry != MOE_FROM_HIDDEN) /* else routing has done it */
         widen_hidden(&r);
-    multiply(&r, model->router.shared_gate, 1, routes->gates);
+    if (gate)
+        multiply(&r, gate, 1, routes->gates);
     for (int64_t t = 0; t < call->tokens; t++)
-        routes->gates[t] = moe_sigmoid(routes->gates[t]);
+        routes->gates[t] = model->shared.scaling * (gate ? moe_sigmoid(routes->gates[t]) : 1.0f);
 }

@@ -63,7 +63,7 @@ static float logit(const moe_model *model, const moe_call *call, int64_t token, 
 }
 
 static void route_token(const moe_model *model, const moe_call *call, int64_t t, const scratch *s) {
-    const int64_t experts = model->desc.num_experts, k = model->desc.top_k;
+    const int64_t experts = model->routing.experts, k = model->desc.top_k;
     if (call->entry == MOE_FROM_IDS) {
         for (int64_t slot = t * k; slot < (t + 1) * k; slot++) {
             const int64_t id = moe_load_id(call->ids, call->ids_dtype, slot);
@@ -167,6 +167,15 @@ static void add_token(const moe_bank *bank, int32_t local, const moe_call *call,
         run_batch(bank, local, call, s, b);
 }
 
+static void add_identity_experts(const moe_model *model, const moe_call *call, const scratch *s) {
+    const int64_t k = model->desc.top_k, hidden = model->desc.hidden_size;
+    for (int64_t slot = 0; slot < call->tokens * k; slot++) {
+        const int64_t row = slot / k * hidden;
+        for (int64_t i = row; s->ids[slot] >= model->desc.num_experts && i < row + hidden; i++)
+            s->sums[i] += s->weights[slot] * moe_load_float(call->hidden, model->desc.dtype, i);
+    }
+}
+
 static moe_status forward(const moe_model *model, const moe_pass *pass) {
     const moe_call *call = &pass->call;
     const scratch s = scratch_of(model, call);
@@ -180,11 +189,14 @@ static moe_status forward(const moe_model *model, const moe_pass *pass) {
                 add_token(&model->routed, local, call, &s, &b, slot / k, s.weights[slot]);
         run_batch(&model->routed, local, call, &s, &b);
     }
+    if (model->adds_identity)
+        add_identity_experts(model, call, &s);
     if (model->shared.experts) {
         const void *gate = model->router.shared_gate;
         for (int64_t t = 0; t < call->tokens; t++)
             add_token(&model->shared, 0, call, &s, &b, t,
-                      gate ? moe_sigmoid(logit(model, call, t, gate, 0)) : 1.0f);
+                      model->shared.scaling *
+                          (gate ? moe_sigmoid(logit(model, call, t, gate, 0)) : 1.0f));
         run_batch(&model->shared, 0, call, &s, &b);
     }
     for (int64_t i = 0; i < outputs; i++)

@@ -61,8 +61,10 @@ INLINE vfloat gated(moe_nonlinearity f, vfloat gate, vfloat up) {
     case MOE_SITU: return soft_clamp(gate, f.alpha) * sigmoid(gate) * soft_clamp(up, f.limit);
     default: break;
     }
-    gate = at_most(gate, f.limit);
     up = at_least(at_most(up, f.limit), -f.limit);
+    if (f.kind == MOE_SWIGLU_STEP)
+        return at_most(gate * sigmoid(gate), f.limit) * up;
+    gate = at_most(gate, f.limit);
     if (f.kind == MOE_SWIGLU_OAI)
         return gate * sigmoid(f.alpha * gate) * (up + 1.0f);
     return gate * sigmoid(gate) * up;
