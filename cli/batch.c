@@ -1,6 +1,5 @@
 #include "batch.h"
 #include "console.h"
-#include "moekit_experimental.h"
 #include "numbers.h"
 
 bool batch_create(batch *b, const machine *m, const moe_desc *desc, const moe_layer *layer,
@@ -11,7 +10,6 @@ bool batch_create(batch *b, const machine *m, const moe_desc *desc, const moe_la
                  .experts = desc->num_experts + desc->num_identity_experts,
                  .top_k = desc->top_k,
                  .tokens = tokens,
-                 .capacity = tokens,
                  .calls = calls,
                  .rows = tokens * calls,
                  .workspace_bytes = moe_workspace_size(layer, tokens)};
@@ -85,8 +83,7 @@ static bool enqueue_forward(void *argument) {
         const moe_call call =
             make_call(f->batch, f->next % f->batch->calls, f->entry, f->keep_routing);
         const moe_layer *layer = f->layers[f->next % f->layer_count];
-        TRY(succeeded(f->all_to_all ? moe_forward_all_to_all(layer, &call, f->batch->capacity)
-                                    : moe_forward(layer, &call)));
+        TRY(succeeded(moe_forward(layer, &call)));
     }
     return true;
 }

@@ -10,7 +10,6 @@ typedef struct batch {
     moe_dtype dtype;
     int64_t width, experts, top_k; /* the lengths of rows */
     int64_t tokens, calls, rows;
-    int64_t capacity; /* the tokens that it was made for; a batch of one call may use fewer */
     void *hidden, *output;
     float *logits, *weights;
     int32_t *ids;
@@ -36,7 +35,6 @@ typedef struct forward {
     int64_t layer_count, per_job, next;
     moe_entry entry;
     bool keep_routing; /* in the batch's ids and weights */
-    bool all_to_all;   /* with the batch's capacity */
 } forward;
 
 job forward_job(forward *f);

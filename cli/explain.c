@@ -219,9 +219,8 @@ static void print_span(int32_t first, int32_t count) {
 
 static void print_ranks(const findings *f) {
     const model *m = &f->model;
-    printf("exchange     %s: a rank sends and receives %zu bytes for each %s\n",
-           model_is_all_to_all(m) ? "all-to-all" : "all-reduce", f->parts->bytes_per_token,
-           model_is_all_to_all(m) ? "token of its capacity" : "token");
+    printf("exchange     all-reduce: a rank sends and receives %zu bytes for each token\n",
+           f->parts->bytes_per_token);
     printf("\n%-13s%-12s%-17s%-17s%s\n", "rank", "weights", "features", "shared features",
            "experts");
     for (int32_t rank = 0; rank < model_ranks(m); rank++) {

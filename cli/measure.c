@@ -103,27 +103,23 @@ static double count_flops(const rig *r, const batch *b, double slots) {
     const double matrices = d->activation == MOE_RELU2 ? 2.0 : 3.0, tokens = (double)b->tokens;
     const double hidden = d->hidden_size, inputs = d->latent_size ? d->latent_size : hidden;
     const double routed = slots * inputs * d->intermediate_size / d->tp_size;
-    const double sharers = model_is_all_to_all(&r->model) ? 1 : model_ranks(&r->model);
-    const double shared = tokens * hidden * d->shared_intermediate_size / sharers;
+    const double shared = tokens * hidden * d->shared_intermediate_size / model_ranks(&r->model);
     const int32_t logits = d->num_experts + d->num_identity_experts;
     const double rows = (r->entry == MOE_FROM_HIDDEN ? logits : 0) + 2.0 * d->latent_size;
     return 2.0 * (matrices * (routed + shared) + tokens * hidden * rows);
 }
 
-/* Sets the work of a mean call, from the batch's routing, or with all-to-all from all ranks'. */
+/* Sets the work of a mean call, from the batch's routing. */
 static bool count_work(const rig *r, const batch *b, measurement *result) {
     const machine *m = r->machine;
-    const int64_t senders = model_is_all_to_all(&r->model) ? team_size() : 1;
-    const int64_t per_call = b->tokens * b->top_k, per_sender = b->calls * per_call;
-    int32_t *ids = allocate((size_t)(senders + 1) * b->routing_bytes);
-    int32_t *own = senders > 1 && ids ? ids + senders * per_sender : ids;
-    const bool fetched = ids && m->ops->copy(m, own, b->ids, b->routing_bytes) &&
-                         (own == ids || team_gather(own, ids, b->routing_bytes));
+    const int64_t per_call = b->tokens * b->top_k;
+    int32_t *ids = allocate(b->routing_bytes);
+    const bool fetched = ids && m->ops->copy(m, ids, b->ids, b->routing_bytes);
     double slots = 0.0, hits = 0.0;
     for (int64_t call = 0; fetched && call < b->calls; call++) {
         bool seen[MOE_MAX_EXPERTS] = {false};
-        for (int64_t i = 0; i < senders * per_call; i++) {
-            const int32_t id = ids[i / per_call * per_sender + call * per_call + i % per_call];
+        for (int64_t i = 0; i < per_call; i++) {
+            const int32_t id = ids[call * per_call + i];
             if (id >= 0 && moe_layer_holds(r->copies[0], id)) {
                 slots++;
                 hits += !seen[id];
@@ -164,11 +160,6 @@ static bool make_copies(rig *r, const batch *b, measurement *result, int64_t *co
     return true;
 }
 
-/* Ranks that have their own tokens draw them differently. */
-static uint32_t round_of(const rig *r) {
-    return model_is_all_to_all(&r->model) ? (uint32_t)team_rank() : 0;
-}
-
 static bool keep_worst(outcome *o) {
     outcome *all = allocate((size_t)team_size() * sizeof *all);
     const bool gathered = all && team_gather(o, all, sizeof *o);
@@ -187,17 +178,16 @@ static bool time_and_check(const rig *r, const forward *f, const job *work, meas
     result->seconds /= (double)f->per_job;
     for (int64_t call = 0; call < b->calls; call += f->per_job)
         TRY(machine_run(r->machine, work));
-    return probes_judge(&r->probes, b, round_of(r),
-                        tolerance_for(r->chosen.activation_precision, 16), &result->outcome) &&
+    return probes_judge(&r->probes, b, 0, tolerance_for(r->chosen.activation_precision, 16),
+                        &result->outcome) &&
            keep_worst(&result->outcome);
 }
 
 static bool measure_batch(rig *r, const batch *b, measurement *result) {
     const machine *m = r->machine;
     /* A GPU's calls are too short to time one by one, and a CPU's too long to time in dozens. */
-    forward f = {b, r->copies, .per_job = m->device.arch ? b->calls : 1, .entry = r->entry,
-                 .all_to_all = model_is_all_to_all(&r->model)};
-    TRY(probes_plant(&r->probes, b, round_of(r)) && batch_route(b, r->copies[0], r->entry));
+    forward f = {b, r->copies, .per_job = m->device.arch ? b->calls : 1, .entry = r->entry};
+    TRY(probes_plant(&r->probes, b, 0) && batch_route(b, r->copies[0], r->entry));
     TRY(count_work(r, b, result) && make_copies(r, b, result, &f.layer_count));
     result->bytes += 2.0 * (double)b->hidden_bytes / (double)b->calls;
     job work = forward_job(&f);

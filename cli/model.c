@@ -45,8 +45,7 @@ static void spread(model *m, const options *o) {
     m->desc.tp_size = o->ranks / m->desc.ep_size;
     m->parallel = (moe_parallel){.size = sizeof m->parallel,
                                  .placement = placed->ranks ? placed->experts : NULL,
-                                 .slots = placed->slots,
-                                 .combine = (moe_combine)o->combine};
+                                 .slots = placed->slots};
     m->launched = o->launched;
     *m = model_on_rank(m, team_rank());
 }

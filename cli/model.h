@@ -37,10 +37,6 @@ static inline int32_t model_ranks(const model *m) {
     return m->desc.tp_size * m->desc.ep_size;
 }
 
-static inline bool model_is_all_to_all(const model *m) {
-    return m->parallel.combine == MOE_ALL_TO_ALL;
-}
-
 /* What this rank holds. */
 bool model_part(const model *m, moe_rank_part *part);
 

@@ -33,8 +33,6 @@ static const choice dtypes[] = {{"auto", 0},          {"bfloat16", MOE_BF16},
 static const choice precisions[] = {{"auto", 0}, {"16", 16}, {"8", 8}, {NULL, 0}};
 static const choice loaders[] = {{"auto", 0}, {"safetensors", 0}, {"dummy", 1}, {NULL, 0}};
 static const choice routings[] = {{"uniform", 0}, {"zipf", 1}, {NULL, 0}};
-static const choice combines[] = {
-    {"all-reduce", MOE_ALL_REDUCE}, {"all-to-all", MOE_ALL_TO_ALL}, {NULL, 0}};
 static const choice entries[] = {
     {"hidden", MOE_FROM_HIDDEN}, {"logits", MOE_FROM_LOGITS}, {"ids", MOE_FROM_IDS}, {NULL, 0}};
 
@@ -78,8 +76,6 @@ static const flag flags[] = {
      NUMBER, SETS(expert_ranks), .least = 1, .most = 65536},
     {"--expert-placement", NULL, "0,1/1,2,3", "experimental: each set's experts",
      RUN | EXPLAIN | BENCH, PLACEMENT, SETS(placement), .most = MOE_MAX_EXPERTS - 1},
-    {"--combine", NULL, "all-reduce|all-to-all", "experimental: how ranks under mpirun work",
-     RUN | EXPLAIN | BENCH, CHOICE, SETS(combine), .choices = combines},
     {"--enforce-eager", NULL, "", "use no CUDA graph", ALL, SWITCH, SETS(eager)},
     {"--batch-invariant", NULL, "", "a token's bits ignore the rest of its batch", ALL, SWITCH,
      SETS(batch_invariant)},
@@ -230,12 +226,11 @@ static bool check_together(int command, const options *o) {
     return true;
 }
 
-/* Under a launcher, `run` and `bench` are one rank each. One process alone needs no MPI, unless it
- * is asked to combine. */
+/* Under a launcher, `run` and `bench` are one rank each. One process alone needs no MPI. */
 static bool settle_ranks(int command, options *o) {
     const int32_t started = command & (RUN | BENCH) ? team_announced() : 0;
     const int32_t rows = o->placement.ranks;
-    o->launched = started > (o->combine == ANY_COMBINE);
+    o->launched = started > 1;
     if (rows && o->expert_ranks && rows != o->expert_ranks)
         return FAIL("--expert-placement has %d rows, and --expert-parallel-size is %d", rows,
                     o->expert_ranks);
@@ -248,16 +243,13 @@ static bool settle_ranks(int command, options *o) {
     if (o->expert_ranks && o->ranks % o->expert_ranks)
         return FAIL("the experts are dealt to %d sets of ranks, which does not divide the %d ranks",
                     o->expert_ranks, o->ranks);
-    o->combine = o->combine == ANY_COMBINE ? MOE_ALL_REDUCE : o->combine;
-    if (!o->launched && command != EXPLAIN && o->combine == MOE_ALL_TO_ALL)
-        return FAIL("--combine all-to-all needs a process for each rank: start them with mpirun");
     if (!o->launched && command == BENCH && rows)
         return FAIL("bench takes --expert-placement only under mpirun");
     return true;
 }
 
 bool options_parse(int command, char **words, options *o) {
-    *o = (options){.layer = -1, .combine = ANY_COMBINE, .entry = ANY_ENTRY};
+    *o = (options){.layer = -1, .entry = ANY_ENTRY};
     for (; *words; words++) {
         const char *word = *words;
         if (word[0] != '-') {

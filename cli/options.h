@@ -9,7 +9,7 @@
 /* Bits, so that a flag can name the commands that take it. */
 enum { RUN = 1, EXPLAIN = 2, VERIFY = 4, BENCH = 8 };
 
-enum { MAX_TOKEN_COUNTS = 256, MAX_PLACES = 16384, ANY_ENTRY = -1, ANY_COMBINE = -1 };
+enum { MAX_TOKEN_COUNTS = 256, MAX_PLACES = 16384, ANY_ENTRY = -1 };
 
 typedef struct token_list {
     int32_t count;
@@ -31,7 +31,6 @@ typedef struct options {
     int32_t layer;        /* or -1 */
     int32_t ranks;        /* or the launcher's count, or as many as the experts need, or 1 */
     int32_t expert_ranks; /* how many of them differ in their experts */
-    int32_t combine;      /* a moe_combine */
     placement_list placement;
     int32_t entry; /* a moe_entry, or ANY_ENTRY */
     int32_t dtype, precision, dummy, zipf;

@@ -62,51 +62,27 @@ static bool read_input(session *s, const char *path) {
     return read;
 }
 
-/* Brings one of the batch's results to the host. With all-to-all, each rank has `capacity` of the
- * rows, or the last ranks fewer. */
-static bool collect(const session *s, void *to, size_t total, const void *from, size_t own) {
-    const machine *m = &s->machine;
-    if (!model_is_all_to_all(&s->model))
-        return m->ops->copy(m, to, from, total);
-    char *room = allocate((size_t)(1 + team_size()) * own);
-    const bool gathered =
-        room && m->ops->copy(m, room, from, own) && team_gather(room, room + own, own);
-    if (gathered)
-        memcpy(to, room + own, total);
-    free(room);
-    return gathered;
-}
-
 /* Leaves this rank's output, and the routing, which every rank finds alike, on the host. */
-static bool run_layer(session *s, moe_layer *layer, batch *b, bool eager) {
+static bool run_layer(session *s, moe_layer *layer, const batch *b, bool eager) {
     const machine *m = &s->machine;
-    const bool own = model_is_all_to_all(&s->model);
-    const int64_t start = own ? team_rank() * b->capacity : 0;
-    const int64_t first = start < s->tokens ? start : s->tokens, left = s->tokens - first;
-    const size_t row = (size_t)b->width * dtype_bytes(b->dtype);
-    b->tokens = left < b->capacity ? left : b->capacity;
-    forward f = {
-        b, &layer, 1, 1, .entry = MOE_FROM_HIDDEN, .keep_routing = true, .all_to_all = own};
+    forward f = {b, &layer, 1, 1, .entry = MOE_FROM_HIDDEN, .keep_routing = true};
     job work = forward_job(&f);
-    const bool ran = m->ops->copy(m, b->hidden, (char *)s->hidden + (size_t)first * row,
-                                  (size_t)b->tokens * row) &&
+    const bool ran = m->ops->copy(m, b->hidden, s->hidden, s->hidden_bytes) &&
                      (eager || !s->tokens || m->ops->capture(m, &work)) && machine_run(m, &work);
     m->ops->discard(&work);
     s->kernel = moe_layer_kernel(layer, MOE_FROM_HIDDEN, s->tokens);
-    return ran && collect(s, s->output, s->hidden_bytes, b->output, b->hidden_bytes) &&
-           collect(s, s->ids, s->routing_bytes, b->ids, b->routing_bytes) &&
-           collect(s, s->weights, s->routing_bytes, b->weights, b->routing_bytes);
+    return ran && m->ops->copy(m, s->output, b->output, s->hidden_bytes) &&
+           m->ops->copy(m, s->ids, b->ids, s->routing_bytes) &&
+           m->ops->copy(m, s->weights, b->weights, s->routing_bytes);
 }
 
 static bool run_rank(session *s, int32_t rank, bool eager) {
     const model shard = model_on_rank(&s->model, rank);
-    const int64_t sharers = model_is_all_to_all(&shard) ? team_size() : 1;
     moe_layer *layer = NULL;
     batch b = {0};
-    const bool ran =
-        model_load(&shard, s->machine.stream, &layer) &&
-        batch_create(&b, &s->machine, &shard.desc, layer, (s->tokens + sharers - 1) / sharers, 1) &&
-        run_layer(s, layer, &b, eager);
+    const bool ran = model_load(&shard, s->machine.stream, &layer) &&
+                     batch_create(&b, &s->machine, &shard.desc, layer, s->tokens, 1) &&
+                     run_layer(s, layer, &b, eager);
     batch_destroy(&b);
     moe_layer_destroy(layer);
     return ran;

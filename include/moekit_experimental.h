@@ -100,13 +100,6 @@ static inline moe_collectives moe_collectives_mpi(MPI_Comm *comm) {
 
 /* ---- Layers on several ranks ---- */
 
-typedef enum moe_combine {
-    /* Every rank brings all tokens, and gets the whole output. */
-    MOE_ALL_REDUCE = 0,
-    /* Every rank brings its own tokens, gets their output, and holds the whole shared expert. */
-    MOE_ALL_TO_ALL = 1,
-} moe_combine;
-
 /* What a description's tp_* and ep_* fields leave open. Every part is optional. */
 typedef struct moe_parallel {
     size_t size;
@@ -117,10 +110,9 @@ typedef struct moe_parallel {
      * expert is somewhere. Tokens take turns among the replicas of one that several ranks hold. */
     const int32_t *placement;
     /* [E] on the layer's device, outliving it. Every forward adds to each expert's entry the
-     * number of this rank's tokens that chose it, wherever the expert is. */
+     * number of tokens that chose it, wherever the expert is. */
     int64_t *token_counts;
     int32_t slots;
-    moe_combine combine;
 } moe_parallel;
 
 #define MOE_PARALLEL_INIT MOE_INIT_(moe_parallel, MOE_SET_(size, sizeof(moe_parallel)))
@@ -129,7 +121,7 @@ typedef struct moe_parallel {
 typedef struct moe_rank_part {
     size_t size;
     size_t packed_size; /* the bytes that moe_parallel_create needs */
-    /* What it sends to other ranks, and receives, for each token of a call or of its capacity. */
+    /* What it sends to other ranks, and receives, for each token of a call. */
     size_t bytes_per_token;
     int32_t first_expert, experts; /* with a placement, first_expert is -1 */
     int32_t first_feature, features;
@@ -142,27 +134,24 @@ typedef struct moe_rank_part {
 MOE_API moe_status moe_parallel_part(const moe_desc *desc, const moe_device *device,
                                      const moe_parallel *parallel, moe_rank_part *part);
 
-/* As moe_explain, for moe_parallel_create. A verdict's packed_size lacks the placement's table. */
+/* As moe_explain, for moe_parallel_create. A verdict's packed_size is of the weights alone. */
 MOE_API moe_status moe_parallel_explain(const moe_desc *desc, const moe_device *device,
                                         const moe_parallel *parallel, int32_t kernel,
                                         moe_verdict *verdict);
 
 /* As moe_layer_create. With collectives, all ranks call it together, and it fails on all of them if
  * it fails on one or if they disagree about the layer. They then call moe_forward together, with
- * the same number of tokens. A failed collective gives MOE_DEVICE_ERROR.
+ * the same tokens, and each gets the whole output. A failed collective gives MOE_DEVICE_ERROR.
  *
- * A call needs the whole of moe_workspace_size, which stops growing at 16384 tokens over all
- * ranks: beyond that, they work in rounds. */
+ * A call begins with an exchange, for which it waits, and fails on all ranks if one refuses it or
+ * if their token counts differ. A call that is being captured cannot wait, and skips this; all
+ * ranks capture together.
+ *
+ * A call needs the whole of moe_workspace_size, which stops growing at 16384 tokens: beyond
+ * that, the ranks work in rounds. */
 MOE_API moe_status moe_parallel_create(const moe_desc *desc, const moe_device *device,
                                        const moe_parallel *parallel, void *memory, size_t bytes,
                                        moe_layer **layer);
-
-/* moe_forward for MOE_ALL_TO_ALL. All ranks call it together with the same `capacity`, each with
- * up to that many tokens and a workspace for that many. The exchanges' sizes depend on the capacity
- * alone, and leave room for any routing. A rank whose tokens are refused still serves the others.
- */
-MOE_API moe_status moe_forward_all_to_all(const moe_layer *layer, const moe_call *call,
-                                          int64_t capacity);
 
 /* Changes the placement in place, so captured graphs stay valid. `slots` and each rank's number of
  * experts stay as they are. Experts that are new to their position in this rank's row must be set

@@ -20,19 +20,10 @@ static moe_desc varied_layer(int variant) {
     return desc;
 }
 
-/* With all-to-all, the ranks' batches differ: one is full and the next is empty. */
 static bool load_batches(team *t, const pool *p, trial plan) {
-    const int64_t capacity = plan.tokens;
-    const uint32_t seed = plan.seed;
-    for (int32_t r = 0; r < t->count; r++) {
-        if (t->ranks[r].parallel.combine == MOE_ALL_TO_ALL) {
-            const int64_t counts[] = {capacity, 0, (capacity + 1) / 2, capacity - 1};
-            plan.seed = seed + (uint32_t)r;
-            plan.tokens = counts[plan.seed % 4];
-        }
-        if (!rank_load(&t->ranks[r], p, plan, capacity))
+    for (int32_t r = 0; r < t->count; r++)
+        if (!rank_load(&t->ranks[r], p, plan))
             return false;
-    }
     return true;
 }
 
@@ -46,12 +37,12 @@ static void run_team(team *t, pool *p, trial plan) {
 static void check_spread(const moe_desc *desc, const spread *s, bool reduces) {
     static const int64_t counts[] = {1, 2, 37, 8, 3, 16};
     char label[64];
-    (void)snprintf(label, sizeof label, "tp%d ep%d%s%s", s->tp_size, s->ep_size,
-                   s->slots ? " placed" : "", s->combine == MOE_ALL_TO_ALL ? " all-to-all" : "");
+    (void)snprintf(label, sizeof label, "tp%d ep%d%s", s->tp_size, s->ep_size,
+                   s->slots ? " placed" : "");
     pool p = pool_create(desc, 12);
     for (walk w = walk_over(label, desc); walk_next(&w);) {
         team *t = team_open(&w.desc, s, reduces);
-        if (w.monolithic && (s->slots || s->combine == MOE_ALL_TO_ALL))
+        if (w.monolithic && s->slots)
             team_refuses(t, rank_create, MOE_UNSUPPORTED, "needs a kernel that takes ids");
         else if (team_succeeds(t, rank_create))
             for (int i = 0; i < (w.reference ? 2 : MOE_COUNT(counts)); i++)
@@ -70,21 +61,19 @@ static void check_spread(const moe_desc *desc, const spread *s, bool reduces) {
 /* In the widest splits, some ranks hold no feature of any expert. */
 static void ranks_match_the_whole(void) {
     static const int32_t splits[][2] = {{1, 1}, {2, 1}, {1, 3}, {2, 2}, {1, 6}, {3, 2}};
-    for (int i = 0; i < 4 * MOE_COUNT(splits); i++) {
+    for (int i = 0; i < 3 * MOE_COUNT(splits); i++) {
         const moe_desc desc = varied_layer(i);
-        spread s = {splits[i / 4][0], splits[i / 4][1], .combine = i % 2};
-        if (i / 2 % 2)
+        spread s = {.tp_size = splits[i / 3][0], .ep_size = splits[i / 3][1]};
+        if (i % 2)
             draw_placement(&s, desc.num_experts, (uint32_t)i);
-        check_spread(&desc, &s, i % 3 == 0);
+        check_spread(&desc, &s, i % 4 < 2);
     }
 }
 
-/* Runs `test` on the kernel that a small layer gets by default, in both modes. */
-static void in_both_modes(moe_desc desc, spread s, void (*test)(team *t, pool *p)) {
+/* Runs `test` on the kernel that a small layer gets by default. */
+static void on_ranks(moe_desc desc, spread s, void (*test)(team *t, pool *p)) {
     pool p = pool_create(&desc, 12);
-    for (s.combine = MOE_ALL_REDUCE; s.combine <= MOE_ALL_TO_ALL; s.combine++) {
-        if (!case_begin_selected(&desc, s.combine ? "all-to-all" : "all-reduce"))
-            continue;
+    if (case_begin_selected(&desc, "all-reduce")) {
         team *t = team_open(&desc, &s, desc.batch_invariant);
         test(t, &p);
         team_close(t);
@@ -102,40 +91,17 @@ static moe_desc small_layer(void) {
 }
 
 static void run_long(team *t, pool *p) {
-    const bool own = t->ranks[0].parallel.combine == MOE_ALL_TO_ALL;
     if (!team_succeeds(t, rank_create))
         return;
     const moe_layer *layer = t->ranks[0].layer;
     EXPECT(moe_workspace_size(layer, 1 << 30) == moe_workspace_size(layer, MOE_ROUND_ROWS),
            "the workspace goes on growing");
-    run_team(t, p, (trial){.tokens = own ? MOE_ROUND_ROWS * 3 / 4 + 1 : MOE_ROUND_ROWS + 3});
+    run_team(t, p, (trial){.tokens = MOE_ROUND_ROWS + 3});
     run_team(t, p, (trial){.tokens = 0});
 }
 
 static void long_calls_go_in_rounds(void) {
-    in_both_modes(small_layer(), replicated, run_long);
-}
-
-static moe_status create_empty(void *argument) {
-    rank *r = argument;
-    return moe_parallel_create(&r->desc, suite_device(), &r->parallel, NULL, 0, &r->layer);
-}
-
-/* A pass of this layer takes at most 1024 tokens. */
-static void a_round_fits_one_pass(void) {
-    moe_desc desc = plain_layer(MOE_MAX_WIDTH, 1, MOE_MAX_TOP_K, MOE_MAX_TOP_K);
-    desc.external_router = true;
-    team *t = team_open(&desc, &(spread){1, 2, .combine = MOE_ALL_TO_ALL}, false);
-    rank *r = &t->ranks[0];
-    if (team_succeeds(t, create_empty))
-        EXPECT(moe_workspace_size(r->layer, 511) < moe_workspace_size(r->layer, 512) &&
-                   moe_workspace_size(r->layer, 512) == moe_workspace_size(r->layer, 513),
-               "a round is not 512 tokens of each rank");
-    r->desc.ep_size = 1025;
-    refused(moe_parallel_part(&r->desc, suite_device(), &r->parallel,
-                              &(moe_rank_part)MOE_RANK_PART_INIT),
-            MOE_INVALID, "over 1024 ranks");
-    team_close(t);
+    on_ranks(small_layer(), replicated, run_long);
 }
 
 /* Every token chooses the two experts that only rank 1 has. */
@@ -147,7 +113,7 @@ static void run_crowded(team *t, pool *p) {
 }
 
 static void no_token_is_dropped(void) {
-    in_both_modes(small_layer(), replicated, run_crowded);
+    on_ranks(small_layer(), replicated, run_crowded);
 }
 
 static void run_and_weigh(team *t, pool *p) {
@@ -157,18 +123,18 @@ static void run_and_weigh(team *t, pool *p) {
         !succeeded(moe_parallel_part(&r->desc, suite_device(), &r->parallel, &shard)))
         return;
     run_team(t, p, (trial){.tokens = 9});
-    EXPECT(t->bytes_sent[1] == 9 * shard.bytes_per_token, "sent %zu bytes, not 9 x %zu",
-           t->bytes_sent[1], shard.bytes_per_token);
+    const size_t sent = t->bytes_sent[1] - 2 * sizeof(moe_call_report);
+    EXPECT(sent == 9 * shard.bytes_per_token, "sent %zu bytes, not 9 x %zu", sent,
+           shard.bytes_per_token);
     EXPECT(shard.packed_size == r->layer->owned_bytes && shard.experts == 3 &&
-               shard.first_expert == -1 && shard.features == 32 &&
-               shard.shared_features == (r->parallel.combine ? 48 : 16),
+               shard.first_expert == -1 && shard.features == 32 && shard.shared_features == 16,
            "the shard is not what the layer holds");
     for (int32_t e = 0; e < 5; e++)
         EXPECT(moe_layer_holds(r->layer, e) == (e != 1 && e != 4), "expert %d is misplaced", e);
 }
 
 static void the_shard_is_as_described(void) {
-    in_both_modes(small_layer(), replicated, run_and_weigh);
+    on_ranks(small_layer(), replicated, run_and_weigh);
 }
 
 static void run_alone_and_among_others(team *t, pool *p) {
@@ -190,14 +156,12 @@ static void batch_invariance_holds_with_replicas(void) {
     const spread everywhere = {1, 3, .slots = 4, .placement = {0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 0, 1}};
     moe_desc desc = small_layer();
     desc.batch_invariant = true;
-    in_both_modes(desc, everywhere, run_alone_and_among_others);
+    on_ranks(desc, everywhere, run_alone_and_among_others);
 }
 
 /* Without collectives a rank's output is its part, which shows what it served. */
 static void run_one_hot_expert(team *t, pool *p) {
     enum { TOKENS = 12 };
-    if (t->ranks[0].parallel.combine == MOE_ALL_TO_ALL)
-        return;
     for (int32_t slot = 0; slot < 2 * p->count; slot++)
         p->ids[slot] = slot % 2 ? -1 : 0;
     for (int32_t r = 0; r < t->count; r++)
@@ -215,7 +179,7 @@ static void run_one_hot_expert(team *t, pool *p) {
 }
 
 static void replicas_share_the_load(void) {
-    in_both_modes(plain_layer(48, 32, 5, 2), replicated, run_one_hot_expert);
+    on_ranks(plain_layer(48, 32, 5, 2), replicated, run_one_hot_expert);
 }
 
 static const int32_t *next_placements[MOST_RANKS];
@@ -251,7 +215,7 @@ static void run_moved(team *t, pool *p) {
 }
 
 static void experts_move_in_place(void) {
-    in_both_modes(small_layer(), replicated, run_moved);
+    on_ranks(small_layer(), replicated, run_moved);
 }
 
 /* Creates the team with one thing changed on its last rank. */
@@ -273,7 +237,6 @@ static void create_unlike(team *t, pool *p) {
     REFUSED_WITH(r->desc.top_k = 3, MOE_INVALID, "top_k is 2 on rank 0 and 3 on rank 2");
     REFUSED_WITH(r->desc.routed_scaling = 2.5f, MOE_INVALID, "routed_scaling is 1 on rank 0");
     REFUSED_WITH(r->desc.weights = encodings[MOE_FORMAT_INT4], MOE_INVALID, "weights.format is");
-    REFUSED_WITH(r->parallel.combine ^= 1, MOE_INVALID, "disagree about the layer: combine");
     REFUSED_WITH(r->parallel.placement = other, MOE_INVALID, "the placement's checksum");
     REFUSED_WITH(r->parallel.placement = NULL, MOE_INVALID, "the placement's checksum");
     REFUSED_WITH(r->parallel.placement = stray, MOE_INVALID, "gives expert 5 to rank 0");
@@ -289,7 +252,7 @@ static void create_unlike(team *t, pool *p) {
 }
 
 static void ranks_that_disagree_all_fail(void) {
-    in_both_modes(small_layer(), replicated, create_unlike);
+    on_ranks(small_layer(), replicated, create_unlike);
 }
 
 static void run_with_broken_links(team *t, pool *p) {
@@ -307,37 +270,35 @@ static void run_with_broken_links(team *t, pool *p) {
 }
 
 static void failed_collectives_are_errors(void) {
-    in_both_modes(small_layer(), replicated, run_with_broken_links);
+    on_ranks(small_layer(), replicated, run_with_broken_links);
 }
 
-static void run_over_capacity(team *t, pool *p) {
-    rank *first = &t->ranks[0];
-    if (!team_succeeds(t, rank_create) || !load_batches(t, p, (trial){.tokens = 6, .seed = 1}))
+static void run_unlike_calls(team *t, pool *p) {
+    static const int64_t counts[] = {0, 4, 9};
+    rank *last = &t->ranks[2];
+    if (!team_succeeds(t, rank_create) || !load_batches(t, p, (trial){.tokens = 8}))
         return;
-    if (first->parallel.combine == MOE_ALL_REDUCE) {
-        refused(moe_forward_all_to_all(first->layer, &first->rig.call, 6), MOE_INVALID,
-                "not created with MOE_ALL_TO_ALL");
-        return;
+    for (int i = 0; i < MOE_COUNT(counts); i++) {
+        char words[64];
+        (void)snprintf(words, sizeof words, "8 tokens and rank 2 has %d,", (int)counts[i]);
+        if (rank_load(last, p, (trial){.tokens = counts[i]}))
+            team_refuses(t, rank_forward, MOE_INVALID, words);
     }
-    refused(moe_forward(first->layer, &first->rig.call), MOE_INVALID, "use moe_forward_all_to_all");
-    if (!rank_load(first, p, (trial){.tokens = 7}, 6))
-        return;
-    team_do(t, rank_forward);
-    EXPECT(t->statuses[0] == MOE_INVALID && strstr(t->errors[0], "7 tokens, and the capacity is 6"),
-           "rank 0 says: %s", t->errors[0]);
-    for (int32_t r = 1; r < t->count; r++)
-        if (EXPECT(t->statuses[r] == MOE_OK, "rank %d says: %s", r, t->errors[r]))
-            rank_check(&t->ranks[r], p);
+    last->rig.call.hidden = NULL;
+    team_refuses(t, rank_forward, MOE_INVALID, "moe_call.hidden is NULL");
+    EXPECT(strstr(t->errors[0], "rank 2 refused its call"), "rank 0 says: %s", t->errors[0]);
+    /* The ranks are still in step, and the refused calls have counted no tokens. */
+    run_team(t, p, (trial){.tokens = 8});
 }
 
-static void a_refused_rank_serves_the_others(void) {
-    in_both_modes(small_layer(), replicated, run_over_capacity);
+static void unlike_calls_fail_on_all_ranks(void) {
+    on_ranks(small_layer(), replicated, run_unlike_calls);
 }
 
 int main(int argc, char **argv) {
     static const suite_test tests[] = {SUITE_TEST(ranks_match_the_whole),
                                        SUITE_TEST(long_calls_go_in_rounds),
-                                       SUITE_TEST(a_round_fits_one_pass),
+
                                        SUITE_TEST(no_token_is_dropped),
                                        SUITE_TEST(the_shard_is_as_described),
                                        SUITE_TEST(batch_invariance_holds_with_replicas),
@@ -345,6 +306,6 @@ int main(int argc, char **argv) {
                                        SUITE_TEST(experts_move_in_place),
                                        SUITE_TEST(ranks_that_disagree_all_fail),
                                        SUITE_TEST(failed_collectives_are_errors),
-                                       SUITE_TEST(a_refused_rank_serves_the_others)};
+                                       SUITE_TEST(unlike_calls_fail_on_all_ranks)};
     return suite_main(argc, argv, tests, MOE_COUNT(tests));
 }

@@ -183,12 +183,11 @@ static void unmet_conditions_are_named(void **state) {
     ASSERT_REFUSED(moe_packed_size(&desc, &sm90, &bytes), MOE_UNSUPPORTED, "f32");
 }
 
-static void placements_and_all_to_all_pass_over_monolithic_kernels(void **state) {
+static void placements_pass_over_monolithic_kernels(void **state) {
     static const int32_t placement[] = {0, 1, 2, 3};
     const moe_parallel ways[] = {MOE_PARALLEL_INIT,
-                                 {.size = sizeof *ways, .placement = placement, .slots = 4},
-                                 {.size = sizeof *ways, .combine = MOE_ALL_TO_ALL}};
-    static const char *const reasons[] = {"one launch", "a placement needs", "all-to-all needs"};
+                                 {.size = sizeof *ways, .placement = placement, .slots = 4}};
+    static const char *const reasons[] = {"one launch", "a placement needs"};
     const moe_device sm90 = device_named("sm90");
     const moe_desc desc = plain_layer(256, 256, 4, 2);
     const moe_desc fused = asking(desc, "hopper.monolithic");
@@ -272,7 +271,7 @@ static void explain_checks_its_arguments(void **state) {
     ASSERT_REFUSED(moe_packed_size(&desc, &cpu, NULL), MOE_INVALID, "bytes is NULL");
 }
 
-/* The outer pass of a latent or all-to-all layer keeps the routed experts' size, but has none. */
+/* The outer pass of a latent layer keeps the routed experts' size, but has none. */
 static void a_shared_expert_gets_multiprocessors_by_its_bytes(void **state) {
     (void)state;
 #ifdef MOEKIT_HAS_CUDA
@@ -300,7 +299,7 @@ int main(void) {
         cmocka_unit_test(every_layer_on_every_gpu),
         cmocka_unit_test(each_gpu_gets_its_back_end_and_precision),
         cmocka_unit_test(unmet_conditions_are_named),
-        cmocka_unit_test(placements_and_all_to_all_pass_over_monolithic_kernels),
+        cmocka_unit_test(placements_pass_over_monolithic_kernels),
         cmocka_unit_test(names_are_taken_in_any_case),
         cmocka_unit_test(foreign_names_are_refused_with_a_pointer),
         cmocka_unit_test(an_unknown_name_lists_the_valid_ones),

@@ -127,7 +127,7 @@ class Parallel(_Sized):
         ("collectives", POINTER(Collectives)),
         ("placement", POINTER(i32)),
         ("token_counts", c_void_p),
-        *_each(i32, "slots combine"),
+        ("slots", i32),
     )
 
 
@@ -172,7 +172,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "moe_route": (i32, c_void_p, c_char_p),
     "moe_parallel_part": (i32, *_RANK, POINTER(RankPart)),
     "moe_parallel_create": (i32, *_RANK, c_void_p, c_size_t, c_void_p),
-    "moe_forward_all_to_all": (i32, c_void_p, c_char_p, i64),
     "moe_layer_set_placement": (i32, c_void_p, POINTER(i32), c_void_p),
 }
 
@@ -227,4 +226,3 @@ def _names(field: str) -> Names:
 
 SCORINGS, ACTIVATIONS, FORMATS = _names("scoring"), _names("activation"), _names("format")
 GROUP_SCORINGS = Names("group_scoring", ["max", "top2_sum"])
-COMBINES = Names("combine", ["all_reduce", "all_to_all"])

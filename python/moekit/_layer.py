@@ -215,23 +215,18 @@ class Layer:
     def _refuse_device(self, name: str, tensor: Tensor) -> NoReturn:
         raise ValueError(f"{name} is on {tensor.device}, and the block is on {self.device}")
 
-    def _run(
-        self, function: Callable[..., int], tokens: int, fields: tuple[int, ...], room: int = 0
-    ) -> None:
-        """`fields` are those of moe_call from `hidden` to `weights_dtype`.
-
-        The workspace is for `room` tokens, if that is given.
-        """
-        gpu, room = self.gpu, room or tokens
+    def _run(self, function: Callable[..., int], tokens: int, fields: tuple[int, ...]) -> None:
+        """`fields` are those of moe_call from `hidden` to `weights_dtype`."""
+        gpu = self.gpu
         if gpu < 0:
             stream, user = 0, threading.get_ident()
         elif _current_device() == gpu:
             stream = user = _current_stream(gpu)
         else:
             with torch.cuda.device(gpu):
-                return self._run(function, tokens, fields, room)
+                return self._run(function, tokens, fields)
         context = self.contexts.in_use.get(user) or self.contexts.adopt(user)
-        size = self.workspace_sizes.get(room) or self._workspace_size(room)
+        size = self.workspace_sizes.get(tokens) or self._workspace_size(tokens)
         with context.lock:
             # Layers share the workspace either way: a borrowed one goes back to torch's allocator
             # in time for the next. Only the default stream keeps one, as it cannot be captured;

@@ -22,23 +22,19 @@ class Parallel:
     """The value of the `parallel` option. One can serve all the blocks of a model."""
 
     group: "dist.ProcessGroup | None" = None
-    """The ranks that share the block, such as `dist.group.WORLD`. They make and call it together.
-    Without one, `tensor_parallel` and `expert_parallel` name the shard, and you sum the outputs."""
+    """The ranks that share the block, such as `dist.group.WORLD`. They make it together, and call it
+    with the same tokens. Without one, `tensor_parallel` and `expert_parallel` name the shard,
+    and you sum the outputs."""
     _: dataclasses.KW_ONLY
-    combine: str = "all_reduce"
-    """"all_reduce" if every rank has all tokens, or "all_to_all" if each has its own."""
     tensor_parallel_size: int = 1
     """How many neighbouring ranks split each expert's width. Those sets share out the experts."""
     placement: Placement | None = None
     """The experts of each such set; by default even runs. One may be in several."""
     count_tokens: bool = False
     """Whether the block keeps `token_counts`."""
-    capacity: int | None = None
-    """For "all_to_all": the most tokens that any rank brings. It is read at every call, and must
-    be the same on all ranks. With None the ranks first ask each other, which no graph can hold."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # transformers copies its configs, and a change of capacity must reach every block.
+        # transformers copies its configs, and a process group cannot be copied.
         return self
 
     def _shard(self) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -102,14 +98,6 @@ class GroupCollectives:
     def _all_reduce(self, values: int, count: int, code: int) -> None:
         dtype = next(dtype for dtype, known in _abi.FLOATS.items() if known == code)
         dist.all_reduce(self._view(values, count * dtype.itemsize).view(dtype), group=self.group)
-
-    def largest(self, tokens: int) -> int:
-        """Of all ranks' token counts. Waits for the device."""
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("set Parallel.capacity before capturing an all-to-all block")
-        most = torch.tensor(tokens, device=self.device)
-        dist.all_reduce(most, dist.ReduceOp.MAX, group=self.group)
-        return int(most)
 
 
 def _all_gather() -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 import ctypes
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ def make_layer(desc: _abi.Desc, device: torch.device | str, options: Mapping[str
 class Rank(Layer):
     def __init__(self, desc: _abi.Desc, device: torch.device | str, parallel: Parallel) -> None:
         self.parallel = parallel
-        self.combine = _abi.COMBINES.code(parallel.combine)
         self.slots = max(map(len, parallel.placement or ()), default=0)
         self.collectives: GroupCollectives | None = None
         self.token_counts: Tensor | None = None
@@ -51,7 +50,7 @@ class Rank(Layer):
 
     def _create(self, handle: ctypes.c_void_p) -> Tensor:
         parallel, part = self.parallel, _abi.RankPart()
-        record = _abi.Parallel(slots=self.slots, combine=self.combine)
+        record = _abi.Parallel(slots=self.slots)
         if parallel.placement is not None:
             record.placement = self._table(parallel.placement)
         if parallel.group is not None:
@@ -77,18 +76,3 @@ class Rank(Layer):
             raise ValueError("the block was not made with a placement")
         with self.setting_up() as stream:
             check(lib.moe_layer_set_placement(self.handle, self._table(placement), stream))
-
-    def _run(
-        self, function: Callable[..., int], tokens: int, fields: tuple[int, ...], room: int = 0
-    ) -> None:
-        if function is not lib.moe_forward or not self.combine or self.collectives is None:
-            return super()._run(function, tokens, fields, room)
-        capacity = self.parallel.capacity
-        if capacity is None:
-            capacity = self.collectives.largest(tokens)
-
-        def forward(handle: int, call: bytes) -> int:
-            status: int = lib.moe_forward_all_to_all(handle, call, capacity)
-            return status
-
-        return super()._run(forward, tokens, fields, max(capacity, 1))

@@ -1,8 +1,8 @@
 """Blocks on several ranks, and load balancing. Anything here may change in any release.
 
-parallel = Parallel(dist.group.WORLD, combine="all_to_all", count_tokens=True)
+parallel = Parallel(dist.group.WORLD, count_tokens=True)
 block = moekit.MoE.from_checkpoint(model, layer=3, device="cuda", parallel=parallel)
-output = block(own_tokens)
+output = block(hidden_states)
 """
 
 from torch import Tensor
@@ -19,7 +19,7 @@ __all__ = ["Parallel", "held_experts", "reload", "set_expert", "set_placement", 
 
 
 def token_counts(block: MoE) -> Tensor:
-    """int64 [E] on the block's device: how many of this rank's tokens have chosen each expert.
+    """int64 [E] on the block's device: how many tokens have chosen each expert.
 
     Calls and graph replays add to this very tensor, without waiting. Zero it as you like.
     """

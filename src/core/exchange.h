@@ -13,73 +13,63 @@ typedef struct moe_home {
     uint16_t ep_rank, position;
 } moe_home;
 
-/* Turns a call's experts into the ids by which the receiving ranks know them, and counts them. */
+/* Counts a call's experts, and turns them into the ids by which this rank knows them. */
 typedef struct moe_assignment {
-    const void *ids, *weights; /* [tokens, top_k] */
-    moe_dtype ids_dtype, weights_dtype;
+    const void *ids; /* [tokens, top_k] */
+    moe_dtype ids_dtype;
     int32_t tokens, top_k, experts;
-    int32_t identity_experts; /* their ids follow the others', and reach every receiver unchanged */
-    int32_t capacity;         /* rows from `tokens` up to this get no experts */
-    /* Expert e's replicas are homes[starts[e]] up to homes[starts[e + 1]]. With NULL, ids stay as
-     * they are. */
+    int32_t identity_experts; /* their ids follow the others', and stay as they are */
+    /* Expert e's replicas are homes[starts[e]] up to homes[starts[e + 1]]. With NULL, there is
+     * nothing to do but count. */
     const int32_t *starts;
     const moe_home *homes;
-    int32_t first_receiver, receivers, tp_size;
-    int32_t first_turn;    /* of the first token, among an expert's replicas */
+    int32_t ep_rank;
     bool turn_by_ids;      /* so that a token's replica does not depend on its place in the batch */
-    int32_t *assigned_ids; /* [receivers, capacity, top_k] */
-    float *assigned_weights; /* [capacity, top_k], or NULL */
-    int64_t *counts;         /* [experts], or NULL */
+    int32_t *assigned_ids; /* [tokens, top_k]; -1 where another rank serves */
+    int64_t *counts;       /* [experts], or NULL */
 } moe_assignment;
 
 /* -1 for an id that is no expert's. */
 MOE_INLINE int32_t moe_assignment_expert(const moe_assignment *a, int32_t slot) {
-    const int64_t id = slot < a->tokens * a->top_k ? moe_load_id(a->ids, a->ids_dtype, slot) : -1;
+    const int64_t id = moe_load_id(a->ids, a->ids_dtype, slot);
     return id >= 0 && id < a->experts + a->identity_experts ? (int32_t)id : -1;
 }
 
 MOE_INLINE moe_home moe_assignment_home(const moe_assignment *a, int32_t token, int32_t expert) {
-    int32_t turn = a->turn_by_ids ? 0 : a->first_turn + token;
+    int32_t turn = a->turn_by_ids ? 0 : token;
     for (int32_t j = 0; a->turn_by_ids && j < a->top_k; j++)
         turn += 1 + moe_assignment_expert(a, token * a->top_k + j);
     return a->homes[a->starts[expert] + turn % (a->starts[expert + 1] - a->starts[expert])];
 }
 
-/* Everything for one of the capacity x top_k slots but the count. Returns the expert to count,
+/* Everything for one of the tokens x top_k slots but the count. Returns the expert to count,
  * or -1. */
 MOE_INLINE int32_t moe_assign_slot(const moe_assignment *a, int32_t slot) {
     const int32_t expert = moe_assignment_expert(a, slot);
-    const bool has_weights = expert >= 0 && expert < a->experts, placed = a->starts && has_weights;
-    moe_home home = {0, 0};
-    if (placed)
-        home = moe_assignment_home(a, slot / a->top_k, expert);
-    for (int32_t r = 0; r < a->receivers; r++) {
-        const bool there = (a->first_receiver + r) / a->tp_size == home.ep_rank;
-        a->assigned_ids[r * a->capacity * a->top_k + slot] = !placed ? expert
-                                                             : there ? home.position
-                                                                     : -1;
+    const bool has_weights = expert >= 0 && expert < a->experts;
+    if (a->starts && has_weights) {
+        const moe_home home = moe_assignment_home(a, slot / a->top_k, expert);
+        a->assigned_ids[slot] = home.ep_rank == a->ep_rank ? home.position : -1;
+    } else if (a->starts) {
+        a->assigned_ids[slot] = expert;
     }
-    if (a->assigned_weights)
-        a->assigned_weights[slot] =
-            expert < 0 ? 0.0f : moe_load_float(a->weights, a->weights_dtype, slot);
     return has_weights ? expert : -1;
 }
 
-/* output[i] = the sum over r of parts[r x stride + i], in F32 and in that order, added to what
- * output holds if `add`. */
+/* output[i] = the sum over r of parts[r x count + i], in F32 and in that order. The count is a
+ * multiple of 8. */
 typedef struct moe_rank_sum {
     const void *parts;
     void *output;
-    int64_t count, stride;
+    int64_t count;
     int32_t ranks;
     moe_dtype dtype;
-    bool add;
 } moe_rank_sum;
 
 MOE_INLINE void moe_sum_element(const moe_rank_sum *s, int64_t i) {
-    float sum = s->add ? moe_load_float(s->output, s->dtype, i) : -0.0f;
+    float sum = -0.0f;
     for (int32_t r = 0; r < s->ranks; r++)
-        sum += moe_load_float(s->parts, s->dtype, r * s->stride + i);
+        sum += moe_load_float(s->parts, s->dtype, r * s->count + i);
     moe_store_float(s->output, s->dtype, i, sum);
 }
 

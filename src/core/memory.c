@@ -71,5 +71,19 @@ static moe_status select_device(int32_t index, int32_t *previous) {
     return MOE_OK;
 }
 
-const moe_memory_ops moe_host_memory = {allocate, release, copy,         clear,
-                                        wait_for, on_host, select_device};
+static moe_status is_capturing(void *stream, bool *capturing) {
+    (void)stream;
+    *capturing = false;
+    return MOE_OK;
+}
+
+static moe_status run_privately(size_t bytes, moe_private_work *work, void *argument) {
+    void *memory = NULL;
+    MOE_TRY(map(bytes, 0, &memory));
+    const moe_status status = work(argument, memory, NULL);
+    release(memory, bytes);
+    return status;
+}
+
+const moe_memory_ops moe_host_memory = {
+    allocate, release, copy, clear, wait_for, on_host, select_device, is_capturing, run_privately};

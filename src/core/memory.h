@@ -4,6 +4,8 @@
 
 #include "moekit.h"
 
+typedef moe_status moe_private_work(void *argument, void *memory, void *stream);
+
 typedef struct moe_memory_ops {
     /* 256-byte aligned. */
     moe_status (*allocate)(size_t bytes, void **memory);
@@ -16,6 +18,10 @@ typedef struct moe_memory_ops {
     bool (*on_host)(const void *memory);
     /* Makes device `index` the thread's current one; -1 only asks which that is. */
     moe_status (*select)(int32_t index, int32_t *previous);
+    moe_status (*is_capturing)(void *stream, bool *capturing);
+    /* Runs `work` with a stream and `bytes` of memory of its own, and waits for that stream alone.
+     * Graphs that any thread is capturing stay valid. */
+    moe_status (*run_privately)(size_t bytes, moe_private_work *work, void *argument);
 } moe_memory_ops;
 
 extern const moe_memory_ops moe_host_memory;

@@ -7,16 +7,16 @@ enum { ALIGNMENT = 256 };
 
 static const int64_t max_tokens = (int64_t)1 << 40;
 
-/* Keeps a pass's (token, expert) pairs well within 32 bits, and so too the offsets of their rows,
- * which the GPU counts in units of 16 bytes. */
-int64_t moe_most_pass_tokens(const moe_desc *desc) {
+/* Keeps a pass's (token, expert) assignments well within 32 bits, and so too the offsets of their
+ * rows, which the GPU counts in units of 16 bytes. */
+static int64_t most_pass_tokens(const moe_desc *desc) {
     const int64_t per_token = desc->top_k * moe_max(desc->hidden_size, desc->latent_size);
     return moe_min(1 << 18, ((int64_t)1 << 33) / per_token);
 }
 
 size_t moe_passes_workspace(const moe_layer *layer, int64_t tokens) {
     const moe_selection *chosen = &layer->chosen;
-    tokens = moe_min(tokens, moe_most_pass_tokens(&chosen->model.desc));
+    tokens = moe_min(tokens, most_pass_tokens(&chosen->model.desc));
     return ALIGNMENT + (chosen->model.desc.latent_size
                             ? moe_latent_workspace(layer, tokens)
                             : chosen->backend->workspace(&chosen->model, tokens));
@@ -55,13 +55,26 @@ static moe_status pick_kernel(const moe_selection *chosen, const moe_call *call,
     return MOE_OK;
 }
 
+static moe_status check_tokens(int64_t tokens) {
+    if (tokens < 0 || tokens > max_tokens)
+        return MOE_FAIL(MOE_INVALID, "tokens is %lld, outside 0 to 2^40", (long long)tokens);
+    return MOE_OK;
+}
+
 const char *moe_layer_kernel(const moe_layer *layer, moe_entry entry, int64_t tokens) {
     const moe_call call = {.tokens = tokens, .entry = entry, .logits_dtype = MOE_F32};
     const moe_kernel *kernel = NULL;
-    return layer && pick_kernel(&layer->chosen, &call, &kernel) == MOE_OK ? kernel->name : NULL;
+    if (!layer) {
+        moe_set_error("layer is NULL");
+        return NULL;
+    }
+    return check_tokens(tokens) == MOE_OK && pick_kernel(&layer->chosen, &call, &kernel) == MOE_OK
+               ? kernel->name
+               : NULL;
 }
 
-moe_status moe_call_read(const moe_layer *layer, const moe_call *given, moe_call *call) {
+/* Copies the caller's call, and fills in its defaults. */
+static moe_status read_call(const moe_layer *layer, const moe_call *given, moe_call *call) {
     if (!layer)
         return MOE_FAIL(MOE_INVALID, "layer is NULL");
     MOE_TRY(moe_struct_read("moe_call", given, call, sizeof *call));
@@ -72,9 +85,7 @@ moe_status moe_call_read(const moe_layer *layer, const moe_call *given, moe_call
         return MOE_FAIL(MOE_INVALID, "logits_dtype and weights_dtype must be F32, BF16 or F16");
     if (call->ids_dtype != MOE_I32 && call->ids_dtype != MOE_I64)
         return MOE_FAIL(MOE_INVALID, "ids_dtype must be I32 or I64");
-    if (call->tokens < 0 || call->tokens > max_tokens)
-        return MOE_FAIL(MOE_INVALID, "tokens is %lld, outside 0 to 2^40", (long long)call->tokens);
-    return MOE_OK;
+    return check_tokens(call->tokens);
 }
 
 static moe_status check_array(const char *field, const void *array, bool wanted, size_t alignment) {
@@ -217,7 +228,7 @@ static moe_status run(const moe_layer *layer, const moe_call *call, const moe_ke
     MOE_TRY(check_arrays(model, call, kernel != NULL));
     MOE_TRY(moe_call_check_layer(layer, call, kernel != NULL));
     int64_t step = kernel && kernel->monolithic ? kernel->monolithic->max_tokens
-                                                : moe_most_pass_tokens(&model->desc);
+                                                : most_pass_tokens(&model->desc);
     MOE_TRY(pass_tokens(layer, call->workspace_size, moe_min(call->tokens, step), &step));
     step = moe_even_pass(call->tokens, step);
     for (int64_t first = 0; first < call->tokens; first += step) {
@@ -237,13 +248,13 @@ moe_status moe_passes_forward(const moe_layer *layer, const moe_call *call) {
 
 moe_status moe_forward(const moe_layer *layer, const moe_call *call) {
     moe_call checked;
-    MOE_TRY(moe_call_read(layer, call, &checked));
+    MOE_TRY(read_call(layer, call, &checked));
     return (layer->wrapper ? layer->wrapper->forward : moe_passes_forward)(layer, &checked);
 }
 
 moe_status moe_route(const moe_layer *layer, const moe_call *call) {
     moe_call checked;
-    MOE_TRY(moe_call_read(layer, call, &checked));
+    MOE_TRY(read_call(layer, call, &checked));
     MOE_TRY(check_entry(&layer->chosen.model.desc, checked.entry));
     if (checked.entry == MOE_FROM_IDS)
         return MOE_FAIL(MOE_INVALID, "moe_route starts from hidden states or logits, not from ids");

@@ -1,11 +1,9 @@
-/* The steps of moe_forward, for a wrapper to put its own stages between. */
+/* The steps of moe_forward, for a wrapper to put its own stages between. They take a call whose
+ * defaults are filled in. */
 #ifndef MOE_LAYER_FORWARD_H
 #define MOE_LAYER_FORWARD_H
 
 #include "layer/layer.h"
-
-/* Copies the caller's call, and fills in its defaults. The functions below take such a copy. */
-moe_status moe_call_read(const moe_layer *layer, const moe_call *given, moe_call *call);
 
 /* The entry and the arrays. */
 moe_status moe_call_check_tokens(const moe_layer *layer, const moe_call *call);
@@ -28,9 +26,6 @@ moe_call moe_call_from_ids(moe_call call, const int32_t *ids, const void *weight
 static inline int64_t moe_even_pass(int64_t tokens, int64_t most) {
     return moe_ceil_div(tokens, moe_ceil_div(tokens, most));
 }
-
-/* The most that a kernel may be given at once. */
-int64_t moe_most_pass_tokens(const moe_desc *desc);
 
 /* moe_workspace_size and moe_forward of the layer without its wrapper. */
 size_t moe_passes_workspace(const moe_layer *layer, int64_t tokens);

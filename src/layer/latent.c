@@ -17,8 +17,13 @@ typedef struct buffers {
     size_t workspace_size, bytes;
 } buffers;
 
-moe_halves moe_model_split(const moe_model *whole) {
-    moe_halves p = {*whole, *whole};
+typedef struct latent_split {
+    moe_model outer; /* the router and the shared expert */
+    moe_model inner; /* the routed experts */
+} latent_split;
+
+static latent_split split(const moe_model *whole) {
+    latent_split p = {*whole, *whole};
     p.outer.desc.latent_size = p.inner.desc.latent_size = 0;
     p.outer.routed.experts = 0;
     p.outer.adds_identity = false;
@@ -32,7 +37,7 @@ moe_halves moe_model_split(const moe_model *whole) {
     return p;
 }
 
-static buffers place(const moe_backend *backend, const moe_halves *p, int64_t tokens,
+static buffers place(const moe_backend *backend, const latent_split *p, int64_t tokens,
                      void *memory) {
     const moe_desc *inner = &p->inner.desc;
     const size_t slots = (size_t)tokens * (size_t)inner->top_k;
@@ -51,24 +56,27 @@ static buffers place(const moe_backend *backend, const moe_halves *p, int64_t to
 }
 
 size_t moe_latent_workspace(const moe_layer *layer, int64_t tokens) {
-    const moe_halves p = moe_model_split(&layer->chosen.model);
+    const latent_split p = split(&layer->chosen.model);
     return place(layer->chosen.backend, &p, tokens, NULL).bytes;
 }
 
 moe_status moe_latent_route(const moe_layer *layer, const moe_pass *pass) {
-    const moe_halves p = moe_model_split(&layer->chosen.model);
+    const latent_split p = split(&layer->chosen.model);
     return layer->chosen.backend->route(&p.outer, pass);
 }
 
-moe_status moe_run_outer(const moe_layer *layer, const moe_halves *halves, const moe_pass *pass) {
-    if (halves->outer.shared.experts)
-        return layer->chosen.modular->forward(&halves->outer, pass);
+/* Routes, unless the call brings ids, and runs any shared expert into the output. */
+static moe_status run_outer(const moe_layer *layer, const latent_split *p, const moe_pass *pass) {
+    if (p->outer.shared.experts)
+        return layer->chosen.modular->forward(&p->outer, pass);
     return pass->call.entry == MOE_FROM_IDS ? MOE_OK
-                                            : layer->chosen.backend->route(&halves->outer, pass);
+                                            : layer->chosen.backend->route(&p->outer, pass);
 }
 
-moe_status moe_latent_project(const moe_layer *layer, const moe_call *call, int array,
-                              const void *input, void *output) {
+/* `array` is MOE_ROUTER_TO_LATENT, or MOE_ROUTER_FROM_LATENT, which adds to the shared expert's
+ * output if there is one. */
+static moe_status project(const moe_layer *layer, const moe_call *call, int array,
+                          const void *input, void *output) {
     const moe_model *model = &layer->chosen.model;
     const moe_desc *desc = &model->desc;
     const bool inward = array == MOE_ROUTER_TO_LATENT;
@@ -84,7 +92,8 @@ moe_status moe_latent_project(const moe_layer *layer, const moe_call *call, int 
     return layer->chosen.backend->project(model, &projection, call->stream);
 }
 
-moe_status moe_latent_normalize(const moe_layer *layer, const moe_call *call, void *sums) {
+/* Does nothing in a block without the norm. */
+static moe_status normalize(const moe_layer *layer, const moe_call *call, void *sums) {
     const moe_model *model = &layer->chosen.model;
     const moe_rms_norm norm = {.tokens = call->tokens,
                                .width = model->desc.latent_size,
@@ -98,7 +107,7 @@ moe_status moe_latent_normalize(const moe_layer *layer, const moe_call *call, vo
 moe_status moe_latent_forward(const moe_layer *layer, const moe_pass *pass) {
     const moe_kernel *kernel = layer->chosen.modular;
     const moe_call *call = &pass->call;
-    const moe_halves p = moe_model_split(&layer->chosen.model);
+    const latent_split p = split(&layer->chosen.model);
     if (!p.inner.routed.experts)
         return kernel->forward(&p.outer, pass);
 
@@ -107,13 +116,13 @@ moe_status moe_latent_forward(const moe_layer *layer, const moe_pass *pass) {
     step.call.workspace = b.workspace;
     step.call.workspace_size = b.workspace_size;
     moe_keep_routing(&step.call, b.ids, b.weights);
-    MOE_TRY(moe_run_outer(layer, &p, &step));
-    MOE_TRY(moe_latent_project(layer, call, MOE_ROUTER_TO_LATENT, call->hidden, b.states));
+    MOE_TRY(run_outer(layer, &p, &step));
+    MOE_TRY(project(layer, call, MOE_ROUTER_TO_LATENT, call->hidden, b.states));
     if (call->entry != MOE_FROM_IDS)
         step.call = moe_call_from_ids(step.call, step.call.ids_out, step.call.weights_out, MOE_F32);
     step.call.hidden = b.states;
     step.call.output = b.sums;
     MOE_TRY(kernel->forward(&p.inner, &step));
-    MOE_TRY(moe_latent_normalize(layer, call, b.sums));
-    return moe_latent_project(layer, call, MOE_ROUTER_FROM_LATENT, b.sums, call->output);
+    MOE_TRY(normalize(layer, call, b.sums));
+    return project(layer, call, MOE_ROUTER_FROM_LATENT, b.sums, call->output);
 }

@@ -1,4 +1,4 @@
-/* Ranks that differ would later hang or sum nonsense, so they compare their layers first. */
+/* Ranks that differ would later hang or sum nonsense, so they compare their layers and calls. */
 #include "backends/cuda/runtime.h"
 #include "parallel/parallel.h"
 
@@ -27,7 +27,7 @@
 _Static_assert(sizeof(moe_desc) == offsetof(moe_desc, reserved) + 3,
                "a new field belongs in FIELDS");
 
-static const char *const names[] = {FIELDS(NAME) "combine", "having an all_reduce",
+static const char *const names[] = {FIELDS(NAME) "having an all_reduce",
                                     "the placement's checksum"};
 
 typedef struct statement {
@@ -53,33 +53,38 @@ static statement state(moe_status status, const moe_layer *layer, const int32_t 
     }
     const moe_desc *desc = &layer->chosen.model.desc;
     const moe_rank *rank = moe_rank_of(layer);
-    return (statement){.values = {FIELDS(VALUE) rank->combine, rank->collectives.all_reduce != NULL,
+    return (statement){.values = {FIELDS(VALUE) rank->collectives.all_reduce != NULL,
                                   checksum(placement, desc->ep_size, rank->slots)}};
 }
 
-typedef struct meeting {
+typedef struct all_gather {
     const moe_collectives *collectives;
     const moe_memory_ops *ops;
     void *stream;
-    statement own, *all;
-} meeting;
-
-static moe_status gather_through(meeting *m, statement *room) {
-    const int32_t ranks = m->collectives->ranks;
-    MOE_TRY(m->ops->copy(room + ranks, &m->own, sizeof m->own, m->stream));
-    MOE_TRY(moe_exchange(m->collectives, &(moe_transfer){room + ranks, room, sizeof *room, true}, 1,
-                         m->stream));
-    MOE_TRY(m->ops->copy(m->all, room, (size_t)ranks * sizeof *room, m->stream));
-    return m->ops->wait(m->stream);
-}
+    const void *own; /* on the host: [bytes], and `all` [ranks, bytes] */
+    void *all;
+    size_t bytes;
+    uint8_t *room; /* where the collectives work: [ranks + 1, bytes] */
+} all_gather;
 
 static moe_status gather(void *argument) {
-    meeting *m = argument;
-    const size_t bytes = ((size_t)m->collectives->ranks + 1) * sizeof(statement);
+    const all_gather *g = argument;
+    const size_t total = (size_t)g->collectives->ranks * g->bytes;
+    MOE_TRY(g->ops->copy(g->room + total, g->own, g->bytes, g->stream));
+    MOE_TRY(moe_exchange(g->collectives, &(moe_transfer){g->room + total, g->room, g->bytes, true},
+                         1, g->stream));
+    MOE_TRY(g->ops->copy(g->all, g->room, total, g->stream));
+    return g->ops->wait(g->stream);
+}
+
+static moe_status allocate_and_gather(void *argument) {
+    all_gather *g = argument;
+    const size_t bytes = ((size_t)g->collectives->ranks + 1) * g->bytes;
     void *room = NULL;
-    MOE_TRY(m->ops->allocate(bytes, &room));
-    const moe_status status = gather_through(m, room);
-    m->ops->release(room, bytes);
+    MOE_TRY(g->ops->allocate(bytes, &room));
+    g->room = room;
+    const moe_status status = gather(g);
+    g->ops->release(room, bytes);
     return status;
 }
 
@@ -101,18 +106,57 @@ moe_status moe_ranks_agree(const moe_collectives *collectives, moe_status status
                            const moe_layer *layer, const int32_t *placement, void *stream) {
     if (!collectives->exchange)
         return status;
-    meeting m = {collectives, &moe_host_memory, stream, state(status, layer, placement), NULL};
-    if (collectives->on_gpu && moe_cuda_memory(&m.ops) != MOE_OK)
-        return MOE_FAIL(status ? status : MOE_UNSUPPORTED, "%s", m.own.error);
-    m.all = calloc((size_t)collectives->ranks, sizeof *m.all);
-    if (!m.all)
+    const statement own = state(status, layer, placement);
+    all_gather g = {collectives, &moe_host_memory, stream, &own, .bytes = sizeof own};
+    if (collectives->on_gpu && moe_cuda_memory(&g.ops) != MOE_OK)
+        return MOE_FAIL(status ? status : MOE_UNSUPPORTED, "%s", own.error);
+    g.all = calloc((size_t)collectives->ranks, sizeof own);
+    if (!g.all)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for %d ranks", collectives->ranks);
-    moe_status met =
-        moe_on_device(m.ops, layer ? layer->chosen.model.device.index : -1, gather, &m);
+    moe_status met = moe_on_device(g.ops, layer ? layer->chosen.model.device.index : -1,
+                                   allocate_and_gather, &g);
     if (status != MOE_OK)
-        met = MOE_FAIL(status, "%s", m.own.error);
+        met = MOE_FAIL(status, "%s", own.error);
     else if (met == MOE_OK)
-        met = compare(m.all, collectives->ranks);
-    free(m.all);
+        met = compare(g.all, collectives->ranks);
+    free(g.all);
     return met;
+}
+
+static moe_status compare_calls(const moe_call_report *all, int32_t ranks) {
+    for (int32_t r = 0; r < ranks; r++)
+        if (all[r].status != MOE_OK)
+            return MOE_FAIL(all[r].status, "rank %d refused its call: %.243s", r, all[r].error);
+    for (int32_t r = 1; r < ranks; r++)
+        if (all[r].tokens != all[0].tokens)
+            return MOE_FAIL(MOE_INVALID,
+                            "rank 0 has %lld tokens and rank %d has %lld, but the ranks' outputs "
+                            "are summed, so all must bring the same tokens",
+                            (long long)all[0].tokens, r, (long long)all[r].tokens);
+    return MOE_OK;
+}
+
+moe_status moe_ranks_agree_on_call(const moe_layer *layer, const moe_call *call,
+                                   moe_status status) {
+    const moe_rank *rank = moe_rank_of(layer);
+    bool capturing = false;
+    if (rank->collectives.ranks < 2)
+        return status;
+    MOE_TRY(layer->ops->is_capturing(call->stream, &capturing));
+    if (capturing)
+        return status;
+    moe_call_report own = {.tokens = call->tokens, .status = status};
+    if (status != MOE_OK)
+        (void)snprintf(own.error, sizeof own.error, "%s", moe_last_error());
+    all_gather g = {&rank->collectives,
+                    layer->ops,
+                    call->stream,
+                    &own,
+                    rank->reports,
+                    sizeof own,
+                    (uint8_t *)rank->device_reports};
+    const moe_status met = moe_on_device(layer->ops, layer->chosen.model.device.index, gather, &g);
+    if (status != MOE_OK)
+        return MOE_FAIL(status, "%s", own.error);
+    return met != MOE_OK ? met : compare_calls(rank->reports, rank->collectives.ranks);
 }

@@ -44,16 +44,33 @@ static size_t workspace(const moe_layer *layer, int64_t tokens) {
     return 256 + place(layer, moe_min(tokens, MOE_ROUND_ROWS), NULL).bytes;
 }
 
+/* For the ids that a call brings, or reports after moe_keep_routing. */
+static moe_assignment assignment_of(const moe_layer *layer, const moe_call *call) {
+    const moe_desc *desc = &layer->chosen.model.desc;
+    const bool given = call->entry == MOE_FROM_IDS;
+    return (moe_assignment){.ids = given ? call->ids : call->ids_out,
+                            .ids_dtype = given ? call->ids_dtype : MOE_I32,
+                            .tokens = (int32_t)call->tokens,
+                            .top_k = desc->top_k,
+                            .experts = desc->num_experts,
+                            .identity_experts = desc->num_identity_experts,
+                            .ep_rank = desc->ep_rank,
+                            .turn_by_ids = desc->batch_invariant,
+                            .counts = moe_rank_of(layer)->counts};
+}
+
 static moe_status run_placed(const moe_layer *layer, const moe_call *call, const buffers *b) {
     const moe_model *model = &layer->chosen.model;
-    moe_assignment a = moe_assignment_of(layer, call);
-    a.first_receiver = moe_rank_index(&model->desc);
-    a.receivers = 1;
+    const bool given = call->entry == MOE_FROM_IDS;
+    moe_assignment a = assignment_of(layer, call);
+    moe_placement_attach(layer, &a);
     a.assigned_ids = b->assigned_ids;
-    if (call->entry != MOE_FROM_IDS)
+    if (!given)
         MOE_TRY(moe_route(layer, call));
     MOE_TRY(moe_rank_of(layer)->stages->assign(&model->device, &a, call->stream));
-    const moe_call local = moe_call_from_ids(*call, b->assigned_ids, a.weights, a.weights_dtype);
+    const moe_call local =
+        moe_call_from_ids(*call, b->assigned_ids, given ? call->weights : call->weights_out,
+                          given ? call->weights_dtype : MOE_F32);
     return moe_passes_forward(layer, &local);
 }
 
@@ -65,7 +82,7 @@ static moe_status run_experts(const moe_layer *layer, moe_call call, const buffe
     if (rank->slots)
         return run_placed(layer, &call, b);
     MOE_TRY(moe_passes_forward(layer, &call));
-    const moe_assignment counting = moe_assignment_of(layer, &call);
+    const moe_assignment counting = assignment_of(layer, &call);
     return rank->stages->assign(&layer->chosen.model.device, &counting, call.stream);
 }
 
@@ -76,8 +93,7 @@ static moe_status sum_in_order(const moe_layer *layer, void *values, const buffe
     const moe_rank *rank = moe_rank_of(layer);
     const moe_collectives *c = &rank->collectives;
     const size_t bytes = (size_t)b->share * moe_dtype_size(model->desc.dtype);
-    const moe_rank_sum sum = {b->parts, b->summed,         b->share, b->share,
-                              c->ranks, model->desc.dtype, false};
+    const moe_rank_sum sum = {b->parts, b->summed, b->share, c->ranks, model->desc.dtype};
     MOE_TRY(moe_exchange(c, &(moe_transfer){values, b->parts, bytes, false}, 1, stream));
     MOE_TRY(rank->stages->sum(&model->device, &sum, stream));
     return moe_exchange(c, &(moe_transfer){b->summed, values, bytes, true}, 1, stream);
@@ -101,12 +117,24 @@ static moe_status run_round(const moe_layer *layer, moe_call call) {
     return pads ? layer->ops->copy(output, b.padded, bytes, call.stream) : MOE_OK;
 }
 
-static moe_status forward(const moe_layer *layer, const moe_call *call) {
+static moe_status check_call(const moe_layer *layer, const moe_call *call) {
     MOE_TRY(moe_call_check_tokens(layer, call));
     if (!call->tokens)
         return MOE_OK;
     MOE_TRY(moe_call_check_layer(layer, call, true));
-    MOE_TRY(moe_check_workspace(layer, call, call->tokens));
+    const size_t needed = workspace(layer, call->tokens);
+    if (call->workspace_size < needed)
+        return MOE_FAIL(MOE_INVALID,
+                        "workspace_size is %zu, and %lld tokens need %zu bytes: ranks cannot "
+                        "choose their own chunks",
+                        call->workspace_size, (long long)call->tokens, needed);
+    return MOE_OK;
+}
+
+static moe_status forward(const moe_layer *layer, const moe_call *call) {
+    MOE_TRY(moe_ranks_agree_on_call(layer, call, check_call(layer, call)));
+    if (!call->tokens)
+        return MOE_OK;
     const int64_t step = moe_even_pass(call->tokens, MOE_ROUND_ROWS);
     for (int64_t first = 0; first < call->tokens; first += step)
         MOE_TRY(run_round(layer, moe_call_slice(&layer->chosen.model, *call, first,

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+enum { MOST_RANKS = UINT16_MAX + 1 };
+
 typedef struct plan {
     moe_parallel asked;
     moe_selection selection;
@@ -24,51 +26,44 @@ static moe_status read_request(const moe_parallel *given, plan *p) {
     return MOE_OK;
 }
 
-/* The ranks' own part of what the description deals: the experts, or the shared expert. */
-static moe_status reshape_banks(plan *p, moe_model *model) {
-    moe_desc whole = model->desc;
-    whole.ep_size = 1;
-    whole.ep_rank = 0;
-    if (p->asked.placement) {
-        int32_t experts = 0;
-        MOE_TRY(moe_placement_read(&model->desc, p->asked.placement, p->asked.slots,
-                                   p->rank.positions, &experts));
-        model->routed = moe_routed_bank(&whole);
-        model->routed.experts = model->routed.width ? experts : 0;
-        p->rank.slots = p->asked.slots;
-    }
-    whole.tp_size = 1;
-    whole.tp_rank = 0;
-    if (p->asked.combine == MOE_ALL_TO_ALL)
-        model->shared = moe_shared_bank(&whole);
+static moe_status read_demand(const moe_desc *desc, const moe_device *device, plan *p,
+                              moe_demand *demand) {
+    moe_model *model = &demand->model;
+    MOE_TRY(moe_demand_read(desc, device, demand));
+    if ((int64_t)model->desc.tp_size * model->desc.ep_size > MOST_RANKS)
+        return MOE_FAIL(MOE_INVALID, "tp_size is %d and ep_size %d, which makes over %d ranks",
+                        model->desc.tp_size, model->desc.ep_size, MOST_RANKS);
+    if (!p->asked.placement)
+        return MOE_OK;
+    int32_t experts = 0;
+    MOE_TRY(moe_placement_read(&model->desc, p->asked.placement, p->asked.slots, p->rank.positions,
+                               &experts));
+    moe_desc undealt = model->desc;
+    undealt.ep_size = 1;
+    undealt.ep_rank = 0;
+    model->routed = moe_routed_bank(&undealt);
+    model->routed.experts = model->routed.width ? experts : 0;
+    p->rank.slots = p->asked.slots;
+    demand->needs_ids = "a placement";
     return MOE_OK;
 }
 
-static moe_status read_demand(const moe_desc *desc, const moe_device *device, plan *p,
-                              moe_demand *demand) {
-    const moe_parallel *asked = &p->asked;
-    const moe_desc *normal = &demand->model.desc;
-    MOE_TRY(moe_demand_read(desc, device, demand));
-    if ((unsigned)asked->combine > MOE_ALL_TO_ALL)
-        return MOE_FAIL(MOE_INVALID, "combine is %d, which is no moe_combine", asked->combine);
-    /* With all-to-all, a round has room for at least one token of each rank. */
-    const int64_t most_ranks = asked->combine == MOE_ALL_TO_ALL
-                                   ? moe_min(MOE_ROUND_ROWS, moe_most_pass_tokens(normal))
-                                   : UINT16_MAX + 1;
-    if ((int64_t)normal->tp_size * normal->ep_size > most_ranks)
-        return MOE_FAIL(MOE_INVALID, "tp_size is %d and ep_size %d, which makes over %lld ranks",
-                        normal->tp_size, normal->ep_size, (long long)most_ranks);
-    if (asked->placement || asked->combine == MOE_ALL_TO_ALL)
-        demand->needs_ids = asked->placement ? "a placement" : "all-to-all";
-    return reshape_banks(p, &demand->model);
+/* The layer's extra memory: the placement's table, then the ranks' reports and this one's. */
+static size_t place_extra(const moe_desc *desc, moe_rank *rank, void *extra) {
+    moe_arena arena = {.base = extra};
+    if (rank->slots)
+        (void)moe_arena_take(&arena, moe_placement_bytes(desc, rank->slots));
+    if (rank->collectives.exchange)
+        rank->device_reports =
+            moe_arena_take(&arena, ((size_t)moe_rank_count(desc) + 1) * sizeof(moe_call_report));
+    return arena.used;
 }
 
 static moe_status select_kernels(const moe_desc *desc, const moe_device *device, plan *p) {
     moe_demand demand;
     MOE_TRY(read_demand(desc, device, p, &demand));
     MOE_TRY(moe_select_for(&demand, &p->selection));
-    if (p->asked.placement)
-        p->selection.extra_bytes = moe_placement_bytes(&demand.model.desc, p->asked.slots);
+    p->selection.extra_bytes = place_extra(&demand.model.desc, &p->rank, NULL);
     return MOE_OK;
 }
 
@@ -82,12 +77,9 @@ moe_status moe_parallel_explain(const moe_desc *desc, const moe_device *device,
     return moe_explain_for(&demand, kernel, verdict);
 }
 
-static size_t bytes_per_token(const moe_model *model, moe_combine combine) {
-    const moe_desc *desc = &model->desc;
+static size_t bytes_per_token(const moe_desc *desc) {
     const int64_t ranks = moe_rank_count(desc), element = (int64_t)moe_dtype_size(desc->dtype);
-    if (combine == MOE_ALL_REDUCE)
-        return (size_t)moe_ceil_div(2 * (ranks - 1) * desc->hidden_size * element, ranks);
-    return (size_t)((ranks - 1) * (2 * element * model->routed.hidden + 8LL * desc->top_k));
+    return (size_t)moe_ceil_div(2 * (ranks - 1) * desc->hidden_size * element, ranks);
 }
 
 moe_status moe_parallel_part(const moe_desc *desc, const moe_device *device,
@@ -97,7 +89,7 @@ moe_status moe_parallel_part(const moe_desc *desc, const moe_device *device,
     MOE_TRY(select_kernels(desc, device, &p));
     const moe_model *model = &p.selection.model;
     const moe_rank_part found = {.packed_size = moe_selection_bytes(&p.selection),
-                                 .bytes_per_token = bytes_per_token(model, p.asked.combine),
+                                 .bytes_per_token = bytes_per_token(&model->desc),
                                  .first_expert = p.rank.slots ? -1 : model->routed.first_expert,
                                  .experts = model->routed.experts,
                                  .first_feature = model->routed.first_feature,
@@ -111,9 +103,7 @@ static moe_status check_collectives(const plan *p) {
     const moe_model *model = &p->selection.model;
     const moe_collectives *c = &p->rank.collectives;
     if (!c->exchange)
-        return p->asked.combine == MOE_ALL_REDUCE
-                   ? MOE_OK
-                   : MOE_FAIL(MOE_INVALID, "all-to-all needs collectives, and there are none");
+        return MOE_OK;
     if (c->on_gpu != (model->device.arch != 0))
         return MOE_FAIL(MOE_UNSUPPORTED, "the collectives take %s memory, and the layer is on %s",
                         c->on_gpu ? "GPU" : "host", c->on_gpu ? "the CPU" : "a GPU");
@@ -138,12 +128,14 @@ static moe_status load_stages(void *argument) {
 
 static moe_status wrap(moe_layer *layer, const plan *p) {
     const moe_device *device = &layer->chosen.model.device;
-    moe_rank *rank = malloc(sizeof *rank);
+    moe_rank *rank =
+        malloc(sizeof *rank + (size_t)p->rank.collectives.ranks * sizeof(moe_call_report));
     if (!rank)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a layer");
     *rank = p->rank;
-    rank->combine = p->asked.combine;
-    rank->wrapper = rank->combine ? moe_all_to_all_wrapper : moe_all_reduce_wrapper;
+    rank->reports = (moe_call_report *)(rank + 1);
+    (void)place_extra(&layer->chosen.model.desc, rank, layer->extra);
+    rank->wrapper = moe_all_reduce_wrapper;
     rank->wrapper.positions = rank->slots ? rank->positions : NULL;
     rank->stages = moe_stages_for(device);
     rank->counts = p->asked.token_counts;

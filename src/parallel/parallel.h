@@ -11,14 +11,22 @@
  * ranks cut a call alike. */
 enum { MOE_ROUND_ROWS = 16384 };
 
+/* What a rank tells the others about its call. */
+typedef struct moe_call_report {
+    int64_t tokens;
+    moe_status status;
+    char error[244];
+} moe_call_report;
+
 typedef struct moe_rank {
     moe_wrapper wrapper;
     const moe_exchange_stages *stages;
     moe_collectives collectives; /* all zero if there are none */
-    moe_combine combine;
     int64_t *counts;
-    int32_t slots; /* 0 without a placement, whose table is otherwise the layer's `extra` */
+    int32_t slots; /* 0 without a placement, whose table otherwise begins the layer's `extra` */
     int16_t positions[MOE_MAX_EXPERTS];
+    /* With collectives, room for moe_ranks_agree_on_call: on the device, in `extra`, and here. */
+    moe_call_report *device_reports, *reports;
 } moe_rank;
 
 static inline moe_rank *moe_rank_of(const moe_layer *layer) {
@@ -55,6 +63,10 @@ void moe_placement_attach(const moe_layer *layer, moe_assignment *a);
 moe_status moe_ranks_agree(const moe_collectives *collectives, moe_status status,
                            const moe_layer *layer, const int32_t *placement, void *stream);
 
+/* Likewise, it fails unless all ranks accept their calls and have as many tokens. A call that is
+ * being captured cannot wait for the answer, and gets its own `status` back. */
+moe_status moe_ranks_agree_on_call(const moe_layer *layer, const moe_call *call, moe_status status);
+
 /* ---- stages.c ---- */
 
 const moe_exchange_stages *moe_stages_for(const moe_device *device);
@@ -65,13 +77,8 @@ moe_status moe_exchange(const moe_collectives *c, const moe_transfer *transfers,
 moe_status moe_all_reduce(const moe_collectives *c, void *values, int64_t count, moe_dtype dtype,
                           void *stream);
 
-/* For the ids that a call brings, or reports after moe_keep_routing. It has no receivers yet. */
-moe_assignment moe_assignment_of(const moe_layer *layer, const moe_call *call);
+/* ---- all_reduce.c ---- */
 
-moe_status moe_check_workspace(const moe_layer *layer, const moe_call *call, int64_t tokens);
-
-/* ---- all_reduce.c and all_to_all.c ---- */
-
-extern const moe_wrapper moe_all_reduce_wrapper, moe_all_to_all_wrapper;
+extern const moe_wrapper moe_all_reduce_wrapper;
 
 #endif

@@ -62,19 +62,21 @@ static void fill_table(const moe_desc *desc, const int32_t *placement, int32_t s
 typedef struct upload {
     const moe_layer *layer;
     int32_t *table;
+    size_t bytes;
     void *stream;
 } upload;
 
 static moe_status copy_table(void *argument) {
     const upload *u = argument;
     const moe_layer *layer = u->layer;
-    MOE_TRY(layer->ops->copy(layer->extra, u->table, layer->chosen.extra_bytes, u->stream));
+    MOE_TRY(layer->ops->copy(layer->extra, u->table, u->bytes, u->stream));
     return layer->ops->wait(u->stream);
 }
 
 moe_status moe_placement_upload(const moe_layer *layer, const int32_t *placement, void *stream) {
     const moe_model *model = &layer->chosen.model;
-    upload u = {layer, calloc(1, layer->chosen.extra_bytes), stream};
+    const size_t bytes = moe_placement_bytes(&model->desc, moe_rank_of(layer)->slots);
+    upload u = {layer, calloc(1, bytes), bytes, stream};
     if (!u.table)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a placement");
     fill_table(&model->desc, placement, moe_rank_of(layer)->slots, u.table);

@@ -66,14 +66,12 @@ static void leave(void) {
     (void)abort_comm(collectives.state);
 }
 
-/* A graph's token count is fixed; with all-to-all, the ranks' counts differ. */
-static void replay_with_other_tokens(rank *r, pool *p, int64_t capacity, int64_t tokens) {
+static void replay_with_other_tokens(rank *r, pool *p, int64_t tokens) {
     graph g = {rank_forward, r, r->rig.stream, NULL};
-    const bool own = r->parallel.combine == MOE_ALL_TO_ALL;
     for (uint32_t turn = 0; turn < 3; turn++) {
-        const trial t = {.tokens = own ? tokens : capacity, .seed = 2 * turn + (own && own_rank)};
-        step("T%d of %d %s", (int)t.tokens, (int)capacity, turn ? "graph" : "eager");
-        if (rank_load(r, p, t, capacity) && (turn != 1 || succeeded(graph_capture(&g))) &&
+        const trial t = {.tokens = tokens, .seed = turn};
+        step("T%d %s", (int)t.tokens, turn ? "graph" : "eager");
+        if (rank_load(r, p, t) && (turn != 1 || succeeded(graph_capture(&g))) &&
             succeeded(turn ? graph_replay(&g) : rank_forward(r)))
             rank_check(r, p);
     }
@@ -85,8 +83,10 @@ static void check_spread(const char *title, moe_desc desc, const spread *s) {
     rank *r = scratch(1, sizeof *r);
     if (case_begin_selected(&desc, title)) {
         if (rank_open(r, &desc, s, collectives) && succeeded(rank_create(r))) {
-            replay_with_other_tokens(r, &p, 2, own_rank ? 0 : 2);
-            replay_with_other_tokens(r, &p, 70, own_rank ? 70 : 33);
+            replay_with_other_tokens(r, &p, 2);
+            if (ranks == 2 && rank_load(r, &p, (trial){.tokens = own_rank ? 8 : 0}))
+                refused(rank_forward(r), MOE_INVALID, "0 tokens and rank 1 has 8");
+            replay_with_other_tokens(r, &p, 70);
         }
         rank_close(r);
         case_end();
@@ -94,17 +94,15 @@ static void check_spread(const char *title, moe_desc desc, const spread *s) {
     pool_destroy(&p);
 }
 
-static void both_modes_in_graphs(void) {
+static void all_reduce_in_graphs(void) {
     moe_desc desc = plain_layer(256, 256, 8, 2);
-    spread s = {ranks, 1, .combine = MOE_ALL_REDUCE};
+    spread s = {.tp_size = ranks, .ep_size = 1};
     desc.shared_intermediate_size = 256;
     check_spread("all-reduce tp", desc, &s);
-    s = (spread){1, ranks, .combine = MOE_ALL_TO_ALL};
-    check_spread("all-to-all ep", desc, &s);
+    s = (spread){.tp_size = 1, .ep_size = ranks};
+    check_spread("all-reduce ep", desc, &s);
     desc.weights = encodings[MOE_FORMAT_FP8_BLOCK];
     draw_placement(&s, desc.num_experts, 1);
-    check_spread("all-to-all replicas", desc, &s);
-    s.combine = MOE_ALL_REDUCE;
     desc.dtype = MOE_F16;
     check_spread("all-reduce replicas", desc, &s);
     desc.batch_invariant = true;
@@ -128,7 +126,7 @@ static void run_on_nccl(void) {
     (void)prctl(PR_SET_PDEATHSIG, SIGKILL);
     join();
     unlike_layers_are_refused();
-    both_modes_in_graphs();
+    all_reduce_in_graphs();
     leave();
 }
 

@@ -32,31 +32,28 @@ def runner(block, x):
     return replay
 
 
-def blocks_match_one(w, combine, spread):
-    parallel = Parallel(dist.group.WORLD, combine=combine, count_tokens=True, **spread)
+def blocks_match_one(w, spread):
+    parallel = Parallel(dist.group.WORLD, count_tokens=True, **spread)
     block, whole = w.block(parallel=parallel), w.block()
     # A GPU pads half of so narrow an expert to its whole width.
     if DEVICE == "cpu" or parallel.tensor_parallel_size == 1:
         assert next(block.buffers()).nbytes < 0.8 * next(whole.buffers()).nbytes
-    own = combine == "all_to_all"
-    for counts in ((3, 0), (20, 37)) if own else ((3, 3), (37, 37)):
-        x = w.random(2, max(counts), H)[RANK if own else 0, : counts[RANK]].clone()
-        parallel.capacity = None
+    for tokens in (3, 37):
+        x = w.random(tokens, H)
         outputs = [block(x)]
-        parallel.capacity = max(counts) + 1
         run = runner(block, x)
         token_counts(block).zero_()
         x.neg_()
         outputs.append(run())
         for given, expected in zip(outputs, (whole(-x), whole(x)), strict=True):
-            assert given.shape == x.shape and (not len(x) or error(given, expected) < 0.01)
+            assert given.shape == x.shape and error(given, expected) < 0.01
         chosen = whole.route(x)[1].flatten()
         assert torch.equal(token_counts(block), chosen.bincount(minlength=E))
 
 
 def experts_move_under_a_graph(w):
-    parallel = Parallel(dist.group.WORLD, combine="all_to_all", placement=REPLICAS, capacity=16)
-    block, x = w.block(parallel=parallel), w.random(2, 16, H)[RANK]
+    parallel = Parallel(dist.group.WORLD, placement=REPLICAS)
+    block, x = w.block(parallel=parallel), w.random(16, H)
     run = runner(block, x)
     moved = [[3, 1, 4, 5], [0, 3, 2, 5, 6, 7]]
     set_placement(block, moved)
@@ -78,6 +75,11 @@ def failures_reach_every_rank(w):
     with pytest.raises(ValueError, match="tensor_parallel_size is 3, and the group has 2"):
         w.block(parallel=Parallel(world, tensor_parallel_size=3))
     block = w.block(parallel=Parallel(world))
+    for fewer in (0, 4):
+        with pytest.raises(ValueError, match=f"rank 0 has {fewer} tokens and rank 1 has 8"):
+            block(w.random(8, H)[: 8 if RANK else fewer])
+    x = w.random(8, H)
+    assert error(block(x), w.block()(x)) < 0.01
     with mock.patch.object(dist, "all_reduce", side_effect=OSError("the peer is gone")):
         with pytest.raises(RuntimeError, match=f"failed on rank {RANK} of 2: OSError: the peer"):
             block(w.random(2, H))
@@ -89,12 +91,11 @@ def models_match_one(folder):
     from moekit.transformers import MoekitConfig
 
     whole = load(folder, dtype=torch.float32)
-    for combine, spread in zip(("all_reduce", "all_to_all") * 2, (*SPREADS, {}), strict=True):
-        config = MoekitConfig(parallel=Parallel(dist.group.WORLD, combine=combine, **spread))
+    for spread in SPREADS:
+        config = MoekitConfig(parallel=Parallel(dist.group.WORLD, **spread))
         model = load(folder, dtype=torch.float32, quantization_config=config)
-        tokens = TOKENS[RANK:, : 12 - 5 * RANK] if combine == "all_to_all" else TOKENS
-        given, expected = (m(tokens, use_cache=False).logits.flatten(0, 1) for m in (model, whole))
-        assert distance(given, expected) < 1e-4, (folder, combine, spread)
+        given, expected = (m(TOKENS, use_cache=False).logits.flatten(0, 1) for m in (model, whole))
+        assert distance(given, expected) < 1e-4, (folder, spread)
         assert calls(model) == [1, 1]
         part, full = (next(blocks_of(m)[0].buffers()).nbytes for m in (model, whole))
         assert part < 0.8 * full
@@ -104,7 +105,7 @@ def a_lost_rank_is_an_error(w):
     block = w.block(parallel=Parallel(dist.group.WORLD))
     dist.barrier()
     if RANK == 0:
-        with pytest.raises(RuntimeError, match="an all-reduce failed on rank 0 of 2"):
+        with pytest.raises(RuntimeError, match="an exchange failed on rank 0 of 2"):
             block(w.random(2, H))
 
 
@@ -118,9 +119,8 @@ dist.init_process_group(
     rank=RANK,
 )
 weights = Weights(DEVICE)
-for mode in ("all_reduce", "all_to_all"):
-    for how in SPREADS:
-        blocks_match_one(weights, mode, how)
+for how in SPREADS:
+    blocks_match_one(weights, how)
 experts_move_under_a_graph(weights)
 failures_reach_every_rank(weights)
 for name in sys.argv[4:]:

@@ -38,8 +38,6 @@ def facts():
         yield f"MOE_INPUT_{name} == {getattr(_abi, name)}"
     for code, name in enumerate(_abi.GROUP_SCORINGS.names):
         yield f"MOE_GROUP_{name.upper()} == {code}"
-    for code, name in enumerate(_abi.COMBINES.names):
-        yield f"MOE_{name.upper()} == {code}"
     dtypes = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64)
     for name, dtype in zip(("BF16", "F16", "F32", "I32", "I64"), dtypes, strict=True):
         yield f"MOE_{name} == {_abi.DTYPES[dtype]}"

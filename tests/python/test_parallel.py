@@ -89,8 +89,6 @@ def test_moved_experts_are_reloaded_from_a_checkpoint(tmp_path):
 @pytest.mark.parametrize(
     ("parallel", "words"),
     [
-        (Parallel(combine="gather"), "not one of all_reduce, all_to_all"),
-        (Parallel(combine="all_to_all"), "needs collectives"),
         (Parallel(tensor_parallel_size=2), "needs a group"),
         (Parallel(placement=[[0], [1]]), "2 rows, for 1 expert-parallel"),
         (Parallel(placement=[[]]), "slots is 0"),

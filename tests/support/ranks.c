@@ -31,8 +31,7 @@ bool rank_open(rank *r, const moe_desc *desc, const spread *s, moe_collectives c
                                  .collectives = &r->collectives,
                                  .placement = s->slots ? s->placement : NULL,
                                  .token_counts = counts,
-                                 .slots = s->slots,
-                                 .combine = s->combine};
+                                 .slots = s->slots};
     return opened;
 }
 
@@ -43,11 +42,10 @@ void rank_close(rank *r) {
     rig_close(&r->rig);
 }
 
-bool rank_load(rank *r, const pool *p, trial t, int64_t capacity) {
+bool rank_load(rank *r, const pool *p, trial t) {
     batch_destroy(&r->batch);
-    t.workspace_size = moe_workspace_size(r->layer, capacity);
+    t.workspace_size = moe_workspace_size(r->layer, t.tokens);
     r->batch = batch_create(p, t);
-    r->capacity = capacity;
     return rig_load(&r->rig, r->layer, &r->batch.call);
 }
 
@@ -59,9 +57,7 @@ moe_status rank_create(void *argument) {
 
 moe_status rank_forward(void *argument) {
     const rank *r = argument;
-    return r->parallel.combine == MOE_ALL_TO_ALL
-               ? moe_forward_all_to_all(r->layer, &r->rig.call, r->capacity)
-               : moe_forward(r->layer, &r->rig.call);
+    return moe_forward(r->layer, &r->rig.call);
 }
 
 static bool check_counts(rank *r, pool *p) {

@@ -10,7 +10,6 @@ enum { MOST_RANKS = 6, MOST_SLOTS = 32 };
 
 typedef struct spread {
     int32_t tp_size, ep_size;
-    moe_combine combine;
     int32_t slots; /* 0: no placement */
     int32_t placement[MOST_RANKS * MOST_SLOTS];
 } spread;
@@ -25,7 +24,6 @@ typedef struct rank {
     moe_layer *layer;
     rig rig;
     batch batch;
-    int64_t capacity;
     int64_t expected_counts[MOE_MAX_EXPERTS];
 } rank;
 
@@ -33,8 +31,8 @@ typedef struct rank {
 bool rank_open(rank *r, const moe_desc *desc, const spread *s, moe_collectives collectives);
 void rank_close(rank *r);
 
-/* Puts a new batch on the device. `capacity` is its token count unless the ranks' differ. */
-bool rank_load(rank *r, const pool *p, trial t, int64_t capacity);
+/* Puts a new batch on the device. */
+bool rank_load(rank *r, const pool *p, trial t);
 
 /* These take a rank, and are what all ranks do together. They may run in any thread. */
 moe_status rank_create(void *argument); /* with dummy weights */

@@ -57,7 +57,6 @@ class Usage(Case):
             "explain m --expert-placement 0/1024": "up to 1023",
             "explain m --expert-placement 0/1 --expert-parallel-size 3": "has 2 rows",
             "explain m --expert-placement " + "0," * 200 + "0/" * 200: "16384 places",
-            "run m --input i --output o --combine all-to-all": "mpirun",
             "bench m --expert-placement 0/1": "mpirun",
             "explain m --dtype int8": "bfloat16",
             "explain m --arch sm75": "sm80",
@@ -153,13 +152,12 @@ class Explain(Case):
 
     def test_each_rank_has_its_part_and_its_traffic(self):
         flags = ("--arch", "sm90", "-tp", 4, "--expert-placement", "3,0/0,1,2")
-        for combine, traffic in (("all-reduce", 3 * H), ("all-to-all", 3 * (4 * H + 8 * K))):
-            report = self.explain(*flags, "--combine", combine)
-            parts = [rank["experimental"] for rank in report["ranks"]]
-            self.assertEqual([part["experts"] for part in parts], [[3, 0]] * 2 + [[0, 1, 2]] * 2)
-            self.assertEqual([part["first_feature"] for part in parts], [0, 48, 0, 48])
-            self.assertEqual({part["bytes_per_token"] for part in parts}, {traffic})
-            self.assertEqual(report["selected"], ["hopper.modular"])
+        report = self.explain(*flags)
+        parts = [rank["experimental"] for rank in report["ranks"]]
+        self.assertEqual([part["experts"] for part in parts], [[3, 0]] * 2 + [[0, 1, 2]] * 2)
+        self.assertEqual([part["first_feature"] for part in parts], [0, 48, 0, 48])
+        self.assertEqual({part["bytes_per_token"] for part in parts}, {3 * H})
+        self.assertEqual(report["selected"], ["hopper.modular"])
         self.moekit("explain", self.model, "--expert-placement=0,1/3", status=1, says="to no rank")
 
     def test_the_table_gives_every_kernel_its_reason(self):

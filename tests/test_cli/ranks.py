@@ -52,18 +52,16 @@ class Ranks(Case):
         self.output.unlink()
         return tensors
 
-    def test_both_modes_match_one_process(self):
-        """Five tokens leave the last of four ranks with none."""
+    def test_ranks_match_one_process(self):
         for ranks, flags in (
             (2, ""),
             (2, "-tp 2 -ep"),
             (4, "-ep"),
             (4, "--expert-placement 3,0/0,1,2"),
         ):
-            for combine in ("all-reduce", "all-to-all"):
-                with self.subTest(ranks=ranks, flags=flags, combine=combine):
-                    self.mpirun(ranks, *self.run_words, *flags.split(), "--combine", combine)
-                    self.assert_output(self.take_output(), HIDDEN)
+            with self.subTest(ranks=ranks, flags=flags):
+                self.mpirun(ranks, *self.run_words, *flags.split())
+                self.assert_output(self.take_output(), HIDDEN)
 
     def test_ranks_give_the_bits_of_shards_in_turn(self):
         self.moekit(*self.run_words, "-tp", 4, "--batch-invariant")
@@ -73,7 +71,7 @@ class Ranks(Case):
 
     def test_no_tokens_at_all(self):
         self.give([])
-        self.mpirun(2, *self.run_words, "--combine", "all-to-all")
+        self.mpirun(2, *self.run_words)
         self.assertEqual(self.take_output()["output"][1], [0, H])
 
     def bench(self, commands, *flags):
@@ -89,17 +87,15 @@ class Ranks(Case):
 
     def test_bench(self):
         self.bench([()] * 4, "-ep")
-        self.bench([()] * 2, "-ep", "--combine", "all-to-all")
 
     @unittest.skipIf(DEVICE == "cpu", "NCCL needs a GPU")
     def test_bench_on_nccl(self):
         """It takes two ranks on one GPU if they pose as two hosts."""
         hosts = [("env", f"NCCL_HOSTID=moekit-test-{rank}") for rank in range(2)]
-        for combine in ("all-reduce", "all-to-all"):
-            complaints = self.bench(hosts, "-ep", "--combine", combine).stderr
-            if "not on the library path" in complaints:
-                self.skipTest(complaints)
-            self.assertNotIn("through host memory", complaints)
+        complaints = self.bench(hosts, "-ep").stderr
+        if "not on the library path" in complaints:
+            self.skipTest(complaints)
+        self.assertNotIn("through host memory", complaints)
 
     def test_a_failure_on_one_rank_ends_all(self):
         usual, other = (MOEKIT, *self.run_words), self.folder / "other"

@@ -15,7 +15,7 @@ MOE_DEVICE int64_t start_thread() {
 
 __global__ void __launch_bounds__(threads) assign(const __grid_constant__ moe_assignment a) {
     const int slot = start_thread();
-    const int expert = slot < a.capacity * a.top_k ? moe_assign_slot(&a, slot) : -1;
+    const int expert = slot < a.tokens * a.top_k ? moe_assign_slot(&a, slot) : -1;
     if (a.counts && expert >= 0)
         atomicAdd(reinterpret_cast<unsigned long long *>(a.counts) + expert, 1ULL);
 }
@@ -32,13 +32,10 @@ __global__ void __launch_bounds__(threads) sum_vectors(const __grid_constant__ m
         return;
     Halves<8> *output = static_cast<Halves<8> *>(s.output) + i;
     const Halves<8> *parts = static_cast<const Halves<8> *>(s.parts) + i;
-    constexpr uint32_t minus_zeros = 0x80008000U;
-    float sums[8], values[8];
-    (s.add ? *output : Halves<8>{{minus_zeros, minus_zeros, minus_zeros, minus_zeros}})
-        .unpack(s.dtype, sums);
+    float sums[8] = {-0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f}, values[8];
 #pragma unroll 4
     for (int r = 0; r < s.ranks; r++) {
-        const Halves<8> part = parts[r * (s.stride / 8)];
+        const Halves<8> part = parts[r * (s.count / 8)];
         part.unpack(s.dtype, values);
 #pragma unroll
         for (int j = 0; j < 8; j++)

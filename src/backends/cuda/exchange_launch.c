@@ -15,12 +15,11 @@ static dim3 blocks_for(int64_t threads) {
 
 static moe_status assign(const moe_device *device, const moe_assignment *a, void *stream) {
     return moe_launch(&(moe_queue){device, stream}, "moekit.assign", moe_assign_kernel,
-                      blocks_for((int64_t)a->capacity * a->top_k), MOE_EXCHANGE_THREADS, 0, a);
+                      blocks_for((int64_t)a->tokens * a->top_k), MOE_EXCHANGE_THREADS, 0, a);
 }
 
 static moe_status sum(const moe_device *device, const moe_rank_sum *s, void *stream) {
-    const bool vectors =
-        (s->count | s->stride) % 8 == 0 && ((uintptr_t)s->parts | (uintptr_t)s->output) % 16 == 0;
+    const bool vectors = ((uintptr_t)s->parts | (uintptr_t)s->output) % 16 == 0;
     return moe_launch(&(moe_queue){device, stream}, "moekit.sum_ranks", moe_sum_kernels[vectors],
                       blocks_for(vectors ? s->count / 8 : s->count), MOE_EXCHANGE_THREADS, 0, s);
 }

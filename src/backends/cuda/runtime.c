@@ -66,9 +66,49 @@ static moe_status select_device(int32_t index, int32_t *previous) {
     return moe_cuda_check(cudaSetDevice(index), "select the device");
 }
 
+static moe_status is_capturing(void *stream, bool *capturing) {
+    enum cudaStreamCaptureStatus state = cudaStreamCaptureStatusNone;
+    MOE_TRY(moe_cuda_check(cudaStreamIsCapturing(stream, &state), "ask about the stream"));
+    *capturing = state != cudaStreamCaptureStatusNone;
+    return MOE_OK;
+}
+
+/* cudaFree would wait for every stream of the device, so the memory is stream-ordered. Some virtual
+ * GPUs have no such memory. */
+static moe_status run_on(cudaStream_t stream, size_t bytes, moe_private_work *work,
+                         void *argument) {
+    void *memory = NULL;
+    const bool ordered = cudaMallocAsync(&memory, bytes, stream) == cudaSuccess;
+    if (!ordered) {
+        (void)cudaGetLastError();
+        MOE_TRY(allocate(bytes, &memory));
+    }
+    const moe_status status = work(argument, memory, stream);
+    (void)(ordered ? cudaFreeAsync(memory, stream) : cudaFree(memory));
+    const cudaError_t finished = cudaStreamSynchronize(stream);
+    return status != MOE_OK ? status : moe_cuda_check(finished, "finish the stream's work");
+}
+
+static moe_status run_privately(size_t bytes, moe_private_work *work, void *argument) {
+    /* In the default mode, this thread's allocations and waits would invalidate others' captures.
+     */
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaStream_t stream = NULL;
+    MOE_TRY(moe_cuda_check(cudaThreadExchangeStreamCaptureMode(&mode), "set the capture mode"));
+    moe_status status =
+        moe_cuda_check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "make a stream");
+    if (status == MOE_OK) {
+        status = run_on(stream, bytes, work, argument);
+        (void)cudaStreamDestroy(stream);
+    }
+    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    return status;
+}
+
 moe_status moe_cuda_memory(const moe_memory_ops **ops) {
-    static const moe_memory_ops cuda = {allocate, release, copy,         clear,
-                                        wait_for, on_host, select_device};
+    static const moe_memory_ops cuda = {allocate,      release,      copy,
+                                        clear,         wait_for,     on_host,
+                                        select_device, is_capturing, run_privately};
     *ops = &cuda;
     return MOE_OK;
 }
