@@ -36,6 +36,94 @@ MOE_API moe_status moe_tensorfile_find(const moe_tensorfile *file, const char *n
 /* NULL is allowed. */
 MOE_API void moe_tensorfile_close(moe_tensorfile *file);
 
+/* ---- Reading quantized weights ----
+ *
+ * For a caller that has a model's config and tensors, but reads the files itself:
+ *
+ *     moe_quantization_open -> moe_quantization_read for each matrix -> moe_stored_merge
+ *         -> moe_layer_create with the merged encoding -> moe_layer_set_stored
+ *
+ * moe_layer_load does the same. No pointer here may be NULL unless that is said. */
+
+#define MOE_SIDE_FILES 3
+#define MOE_NAME_BYTES 256
+
+typedef struct moe_quantization moe_quantization;
+
+/* The files beside a config in which exporters keep their settings; NULL past the last. */
+MOE_API const char *moe_side_file(int32_t index);
+
+/* The endings of tensors' names that the reader uses or may ignore, as "weight|qweight|...". */
+MOE_API const char *moe_part_names(bool only_weights);
+
+/* Takes the JSON of config.json and of each side file, or NULL where there is none. Refuses what is
+ * wrong for every module. `quantized` says whether any quantization is declared. */
+MOE_API moe_status moe_quantization_open(const char *config, const char *const side[MOE_SIDE_FILES],
+                                         moe_quantization **quantization, bool *quantized);
+
+/* NULL is allowed. */
+MOE_API void moe_quantization_close(moe_quantization *quantization);
+
+/* A module that holds one matrix, such as "model.layers.3.mlp.experts.0.down_proj". */
+typedef struct moe_subject {
+    const char *const *names; /* every name that the config may use for it */
+    int32_t name_count;
+    bool routed; /* it is part of a routed expert */
+    bool biased;
+} moe_subject;
+
+/* A module's tensors. The weights' own may be on a GPU; all others are in host memory. */
+typedef struct moe_parts {
+    const char *const *names; /* the module's first name, a dot and an ending */
+    const moe_tensor *tensors;
+    int32_t count;
+    int32_t rows, cols; /* as the model's config implies, with both halves of a fused gate and up */
+    bool transposed;    /* unquantized and FP8 arrays are [cols, rows] */
+} moe_parts;
+
+/* A matrix as it is stored. It points into the names and tensors that it was read from. */
+typedef struct moe_stored {
+    moe_matrix matrix;     /* every stored array; a scale_dtype of 0 means bytes */
+    moe_encoding encoding; /* the narrowest that holds it exactly */
+    int32_t rows, cols;
+    /* A code's bits, and the weights that share a scale; 0 where they are the encoding's own. */
+    int32_t bits, scale_rows, scale_cols;
+    bool signed_codes, signed_zeros; /* two's complement; such zero points are I8 [N, G] */
+    bool byte_codes;                 /* each code has a byte to itself */
+    bool borrowed_zeros;             /* GPTQ's offset was taken from whole words, not from fields */
+    bool paired;                     /* it holds gate and up, and up has these values of its own: */
+    const void *up_scale;
+    float up_global_scale, up_input_scale;
+    const char *group_index_name;
+    /* The tensor for lack of which reading failed, or which static FP8 activations will lack. */
+    char missing[MOE_NAME_BYTES];
+} moe_stored;
+
+/* What the config alone says of the module. The result has a name and a form, but no arrays. */
+MOE_API moe_status moe_quantization_declared(const moe_quantization *quantization,
+                                             const moe_subject *subject, moe_stored *stored);
+
+/* Checks the tensors against the config. One that has no place is refused, unless it is harmless.
+ */
+MOE_API moe_status moe_quantization_read(const moe_quantization *quantization,
+                                         const moe_subject *subject, const moe_parts *parts,
+                                         moe_stored *stored);
+
+/* The gate or the up matrix of a fused one. */
+MOE_API moe_status moe_stored_half(const moe_stored *whole, bool up, bool interleaved,
+                                   moe_stored *half);
+
+/* Widens the encoding of `common`, a copy of a first matrix, until it holds `other` too. Only its
+ * encoding and name are of use afterwards. */
+MOE_API moe_status moe_stored_merge(moe_stored *common, const moe_stored *other);
+
+/* Dequantizes a matrix that is in host memory, row by row. Refuses a weight that is not finite. */
+MOE_API moe_status moe_stored_expand(const moe_stored *stored, float *weights);
+
+/* As moe_layer_set_expert. Each matrix is widened exactly to the layer's encoding, or refused. */
+MOE_API moe_status moe_layer_set_stored(moe_layer *layer, int32_t expert, const moe_stored *gate,
+                                        const moe_stored *up, const moe_stored *down, void *stream);
+
 /* ---- Collectives ---- */
 
 /* Every rank sends `bytes` to every rank, itself included. */

@@ -1,5 +1,5 @@
 /* Finding a checkpoint's files as they really arrive, and the contract of moe_layer_load. */
-#include "checkpoint/words.h"
+#include "config/words.h"
 #include "support/exported_block.h"
 #include "support/unit.h"
 

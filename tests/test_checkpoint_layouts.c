@@ -1,5 +1,5 @@
 /* Every exporter's layout loads as the weights that it stands for; damaged ones are refused. */
-#include "checkpoint/words.h"
+#include "config/words.h"
 #include "support/exported_block.h"
 #include "support/unit.h"
 
@@ -284,10 +284,6 @@ static void bad_scales_are_named(void **state) {
     b = block_of("ct nvfp4");
     files_add(&b.files, "F32", SHAPE(1), EXPERT_1 "up_proj.weight_global_scale");
     assert_load_refused(&b, MOE_BAD_FILE, EXPERT_1 "up_proj.weight_global_scale holds 0");
-
-    b = block_of("awq");
-    files_add(&b.files, "BF16", SHAPE(2, 96), EXPERT_1 "up_proj.scales");
-    assert_load_refused(&b, MOE_UNSUPPORTED, EXPERT_1 "up_proj.qweight are bf16");
 
     b = block_of("ct int4 channel");
     *(int64_t *)data_of(&b, EXPERT_1 "up_proj.weight_shape") = 95;

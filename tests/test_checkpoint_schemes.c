@@ -1,5 +1,5 @@
 /* Quantization as configs declare it, when there are no tensors to go by. */
-#include "checkpoint/config/pattern.h"
+#include "quantization/schemes/pattern.h"
 #include "support/model_files.h"
 #include "support/unit.h"
 
@@ -55,8 +55,9 @@ static void lists_decide_each_banks_format(void **state) {
          "int4", "fp8_tensor"},
         {COMPRESSED "'config_groups': {" GROUP("a", "'re:.*self_attn'", INT4) "}}", "bf16", "bf16"},
         {GPTQ "'dynamic': {'-:.*shared': {}, '+:.*': {'bits': 8}}}", "int8", "bf16"},
-        {GPTQ "'modules_in_block_to_quantize': [['mlp.experts.0.up_proj'], "
-              "['mlp.experts.0.down_proj']]}",
+        {GPTQ "'dynamic': {'.*experts.3.down': {'bits': 8}}}", "int8", "int4"},
+        {GPTQ "'modules_in_block_to_quantize': [['mlp.experts.*.gate_proj', "
+              "'mlp.experts.*.up_proj'], ['mlp.experts.*.down_proj']]}",
          "int4", "bf16"},
     };
     for (int i = 0; i < MOE_COUNT(cases); i++) {
@@ -77,7 +78,7 @@ static void unknown_options_are_refused_by_name(void **state) {
         {"{'quant_method': 'awq', 'bits': 4, 'version': 'gemv'}", "version is 'gemv'"},
         {GPTQ "'group_size': 16}", "group_size is 16"},
         {GPTQ "'checkpoint_format': 'marlin'}", "checkpoint_format is 'marlin'"},
-        {GPTQ "'dynamic': {'.*down': {'bits': 8}}}", "up and down matrices"},
+        {GPTQ "'dynamic': {'-:.*3.down': {}}}", "experts.3.down_proj as bf16"},
         {FP8 "'fmt': 'e5m2'}", "fmt is 'e5m2'"},
         {FP8 "'weight_block_size': [64, 64]}", "weight_block_size is [64, 64]"},
         {COMPRESSED LINEAR("'num_bits': 2") "}", "num_bits is 2"},
@@ -119,7 +120,7 @@ static void megabytes_of_ignore_list_are_read_to_the_end(void **state) {
     for (int i = 0; i < 60000; i++) {
         char name[64];
         (void)snprintf(name, sizeof name, "%smodel.layers.1.mlp.experts.%d.up_proj",
-                       i % 8 ? "" : "re:.*", i + 1);
+                       i % 8 ? "" : "re:.*", i + 4);
         json_object_array_add(list, json_object_new_string(name));
     }
     json_object_array_add(list, json_object_new_string("shared_experts"));

@@ -94,6 +94,42 @@ class Matrix(_Sized):
     )
 
 
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("dtype", c_char_p),
+        ("rank", i32),
+        ("shape", i64 * 8),
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+    )
+
+
+class Subject(ctypes.Structure):
+    _fields_ = (("names", POINTER(c_char_p)), ("name_count", i32), *_each(c_bool, "routed biased"))
+
+
+class Parts(ctypes.Structure):
+    _fields_ = (
+        ("names", POINTER(c_char_p)),
+        ("tensors", POINTER(Tensor)),
+        *_each(i32, "count rows cols"),
+        ("transposed", c_bool),
+    )
+
+
+class Stored(ctypes.Structure):
+    _fields_ = (
+        ("matrix", Matrix),
+        ("encoding", Encoding),
+        *_each(i32, "rows cols bits scale_rows scale_cols"),
+        *_each(c_bool, "signed_codes signed_zeros byte_codes borrowed_zeros paired"),
+        ("up_scale", c_void_p),
+        *_each(c_float, "up_global_scale up_input_scale"),
+        ("group_index_name", c_char_p),
+        ("missing", c_char * 256),
+    )
+
+
 class Router(_Sized):
     _fields_ = (
         ("size", c_size_t),
@@ -158,7 +194,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "moe_layer_create": (i32, POINTER(Desc), POINTER(Device), c_void_p, c_size_t, c_void_p),
     "moe_layer_destroy": (None, c_void_p),
     "moe_layer_holds": (c_bool, c_void_p, i32),
-    "moe_layer_set_expert": (i32, c_void_p, i32, *[POINTER(Matrix)] * 3, c_void_p),
+    "moe_side_file": (c_char_p, i32),
+    "moe_part_names": (c_char_p, c_bool),
+    "moe_quantization_open": (i32, c_char_p, POINTER(c_char_p), c_void_p, POINTER(c_bool)),
+    "moe_quantization_close": (None, c_void_p),
+    "moe_quantization_declared": (i32, c_void_p, POINTER(Subject), POINTER(Stored)),
+    "moe_quantization_read": (i32, c_void_p, POINTER(Subject), POINTER(Parts), POINTER(Stored)),
+    "moe_stored_half": (i32, POINTER(Stored), c_bool, c_bool, POINTER(Stored)),
+    "moe_stored_merge": (i32, POINTER(Stored), POINTER(Stored)),
+    "moe_stored_expand": (i32, POINTER(Stored), c_void_p),
+    "moe_layer_set_stored": (i32, c_void_p, i32, *[POINTER(Stored)] * 3, c_void_p),
     "moe_layer_set_router": (i32, c_void_p, POINTER(Router), c_void_p),
     "moe_layer_load_dummy": (i32, c_void_p, c_uint32, c_void_p),
     "moe_layer_load": (i32, c_void_p, c_void_p, i32, c_void_p),

@@ -14,9 +14,10 @@ from . import _abi
 from ._abi import CALL, FLOATS, FROM_HIDDEN, FROM_IDS, FROM_LOGITS, INTEGERS, check, lib
 from ._contexts import contexts_of
 from ._describe import device_facts, format_of, verdicts
-from ._matrix import Expert, Matrix, address, narrowed
+from ._matrix import Expert, address, narrowed
 
 _ALIGNMENT = 256
+_SHARED_EXPERT = -1
 # With less workspace than a call could use, the library works through its tokens in chunks.
 _MOST_WORKSPACE = 1 << 30
 _MOST_KEPT_WORKSPACE = 1 << 24
@@ -126,17 +127,19 @@ class Layer:
 
     def set_experts(self, expert: Callable[[int], Expert], among: Sequence[int] = ()) -> None:
         """Asks for the routed experts that this rank holds, by default all, one at a time."""
-        features, encoding = self.desc.intermediate_size, self.desc.weights
-        width = self.desc.latent_size or self.width
-        shapes = (features, width), (features, width), (width, features)
+        for e in filter(self.holds, among or range(self.desc.num_experts)):
+            self._set_expert(e, expert(e), self.desc.weights)
+
+    def set_shared_expert(self, expert: Expert) -> None:
+        self._set_expert(_SHARED_EXPERT, expert, self.desc.shared_weights)
+
+    def _set_expert(self, e: int, expert: Expert, encoding: _abi.Encoding) -> None:
+        """The library widens each matrix exactly to the layer's encoding, or refuses."""
+        alive: list[Tensor] = []
         with self.setting_up() as stream:
-            for e in filter(self.holds, among or range(self.desc.num_experts)):
-                alive: list[Tensor] = []
-                records = [
-                    matrix and _fitted(matrix, shape, encoding).record(self.device, alive)
-                    for matrix, shape in zip(expert(e), shapes, strict=True)
-                ]
-                check(lib.moe_layer_set_expert(self.handle, e, *records, stream))
+            matrices = [m if m is None or encoding.quantize else narrowed(m) for m in expert]
+            records = [m and m.record(self.device, alive) for m in matrices]
+            check(lib.moe_layer_set_stored(self.handle, e, *records, stream))
 
     def set_router(self, **arrays: Tensor | None) -> None:
         """The arrays have the types and shapes that moe_router gives."""
@@ -262,16 +265,3 @@ def refuse_new_weights(_: object, state: Mapping[str, object], prefix: str, *res
     """A hook for load_state_dict, which would leave the old experts beside the other new weights."""
     if any(key.startswith(prefix) for key in state):
         refuse_to_save()
-
-
-def _fitted(matrix: Matrix, shape: tuple[int, int], encoding: _abi.Encoding) -> Matrix:
-    if matrix.shape != shape:
-        raise ValueError(f"{matrix.name} is {list(matrix.shape)}, and must be {list(shape)}")
-    if encoding.quantize and matrix.scales is None:
-        return matrix
-    if bytes(matrix.encoding()) != bytes(encoding):
-        raise NotImplementedError(
-            f"{matrix.name} is not stored as the layer's other matrices are "
-            f"({format_of(encoding)}), and they must share one format"
-        )
-    return narrowed(matrix)

@@ -1,4 +1,4 @@
-"""One expert's matrix as torch tensors, on its way to being packed."""
+"""One matrix in torch tensors, on its way to being packed or expanded."""
 
 import dataclasses
 
@@ -6,73 +6,55 @@ import torch
 from torch import Tensor
 
 from . import _abi
-from ._describe import float_code
+from ._abi import check, lib
+from ._describe import float_code, plain_encoding
+
+
+class MissingTensor(OSError):
+    """A matrix lacks a tensor that it needs."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A moe_matrix. The library cannot see array sizes, so whoever makes one has checked them."""
+    """A moe_stored, and what it points into."""
 
-    name: str
-    format: str
-    rows: int
-    """As stored: twice an expert's width, where gate and up share the arrays."""
-    columns: int
+    stored: _abi.Stored
     data: Tensor
-    scales: Tensor | None = None
-    zero_points: Tensor | None = None
-    group_index: Tensor | None = None
-    bias: Tensor | None = None
-    layout: int = _abi.ROWS
-    group_size: int = 0
-    input_scaling: int = _abi.UNQUANTIZED
-    global_scale: float = 1.0
-    input_scale: float = 0.0
-    first_row: int = 0
-    row_step: int = 1
-    fused: bool = False
+    """The weights' own tensor, which alone may be on a GPU. `record` points at it."""
+    alive: object
 
-    def halves(self, interleaved: bool = False) -> tuple["Matrix", "Matrix"]:
-        """The gate and up matrices that this one holds."""
-        if self.rows % 2:
-            raise ValueError(f"{self.name} has {self.rows} rows, which gate and up cannot share")
-        gate = dataclasses.replace(self, fused=True, row_step=2 if interleaved else 1)
-        return gate, dataclasses.replace(gate, first_row=1 if interleaved else self.rows // 2)
+    @property
+    def name(self) -> str:
+        return str(self.stored.matrix.name.decode())
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.rows // 2 if self.fused else self.rows, self.columns
+        return self.stored.rows // (2 if self.stored.matrix.stored_rows else 1), self.stored.cols
 
     def encoding(self) -> _abi.Encoding:
-        integer_scales = self.scales if self.group_size else None
-        return _abi.Encoding(
-            format=_abi.FORMATS.code(self.format),
-            input_scaling=self.input_scaling,
-            group_size=self.group_size,
-            scale_dtype=0 if integer_scales is None else _abi.FLOATS[integer_scales.dtype],
-            zero_points=self.zero_points is not None,
-            act_order=self.group_index is not None,
-        )
+        """The narrowest that holds it exactly."""
+        return _abi.Encoding.from_buffer_copy(self.stored.encoding)
 
-    def record(self, device: torch.device, alive: list[Tensor]) -> _abi.Matrix:
-        """For a layer on `device`. Its pointers are into tensors that this adds to `alive`."""
-        return _abi.Matrix(
-            name=self.name.encode(),
-            data=address(self.data, device, alive),
-            scales=address(self.scales, device, alive),
-            zero_points=address(self.zero_points, device, alive),
-            group_index=address(self.group_index, device, alive),
-            bias=address(self.bias, device, alive),
-            layout=self.layout,
-            dtype=_abi.FLOATS.get(self.data.dtype, 0),
-            scale_dtype=0 if self.scales is None else _abi.FLOATS.get(self.scales.dtype, 0),
-            bias_dtype=0 if self.bias is None else float_code(self.bias.dtype, "a bias"),
-            global_scale=self.global_scale,
-            input_scale=self.input_scale,
-            stored_rows=self.rows,
-            first_row=self.first_row,
-            row_step=self.row_step,
-        )
+    def halves(self, interleaved: bool = False) -> tuple["Matrix", "Matrix"]:
+        """The gate and up matrices that this one holds."""
+        gate, up = _abi.Stored(), _abi.Stored()
+        check(lib.moe_stored_half(self.stored, False, interleaved, gate))
+        check(lib.moe_stored_half(self.stored, True, interleaved, up))
+        return Matrix(gate, self.data, self.alive), Matrix(up, self.data, self.alive)
+
+    def dequantized(self) -> Tensor:
+        """In float32, on the CPU."""
+        alive: list[Tensor] = []
+        weights = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        check(lib.moe_stored_expand(self.record(weights.device, alive), weights.data_ptr()))
+        return weights
+
+    def record(self, device: torch.device, alive: list[Tensor]) -> _abi.Stored:
+        """For use on `device`. It points into a tensor that this adds to `alive`."""
+        stored = _abi.Stored.from_buffer_copy(self.stored)
+        stored.matrix.data = address(self.data, device, alive)
+        stored.matrix.dtype = _abi.FLOATS.get(self.data.dtype, 0)
+        return stored
 
 
 Expert = tuple[Matrix | None, Matrix, Matrix]
@@ -98,11 +80,15 @@ def unquantized(name: str, weight: Tensor, bias: Tensor | None = None) -> Matrix
     if weight.ndim != 2:
         raise ValueError(f"{name} has shape {list(weight.shape)}, which is not a matrix's")
     rows, columns = weight.shape
+    matrix = _abi.Matrix(name=(label := name.encode()), global_scale=1.0, row_step=1)
+    alive: list[Tensor] = []
     if bias is not None:
         expect_shape(f"the bias of {name}", bias, rows)
+        matrix.bias_dtype = float_code(bias.dtype, "a bias")
+        matrix.bias = address(bias, torch.device("cpu"), alive)
     # A float32 matrix is narrowed or quantized when it is packed.
-    stored = "f16" if weight.dtype == torch.float16 else "bf16"
-    return Matrix(name, stored, rows, columns, weight.detach().contiguous(), bias=bias)
+    stored = _abi.Stored(matrix, plain_encoding(weight.dtype), rows, columns)
+    return Matrix(stored, weight.detach().contiguous(), (label, alive))
 
 
 def narrowed(matrix: Matrix) -> Matrix:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _abi
-from ._matrix import Matrix, expect_shape, unquantized
+from ._matrix import address, expect_shape
 
 Parts = Mapping[str, Tensor]
 
@@ -29,6 +29,73 @@ PARTS = (
     # Calibration of activations and caches that stay at 16 bits here.
     *("input_global_scale", "input_zero_point", "output_scale", "k_scale", "v_scale"),
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A matrix as it was parsed here. The library cannot see array sizes, so whoever makes one has checked them."""
+
+    name: str
+    format: str
+    rows: int
+    """As stored: twice an expert's width, where gate and up share the arrays."""
+    columns: int
+    data: Tensor
+    scales: Tensor | None = None
+    zero_points: Tensor | None = None
+    group_index: Tensor | None = None
+    bias: Tensor | None = None
+    layout: int = _abi.ROWS
+    group_size: int = 0
+    input_scaling: int = _abi.UNQUANTIZED
+    global_scale: float = 1.0
+    input_scale: float = 0.0
+    first_row: int = 0
+    row_step: int = 1
+    fused: bool = False
+
+    def halves(self, interleaved: bool = False) -> tuple["Matrix", "Matrix"]:
+        """The gate and up matrices that this one holds."""
+        if self.rows % 2:
+            raise ValueError(f"{self.name} has {self.rows} rows, which gate and up cannot share")
+        gate = dataclasses.replace(self, fused=True, row_step=2 if interleaved else 1)
+        return gate, dataclasses.replace(gate, first_row=1 if interleaved else self.rows // 2)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows // 2 if self.fused else self.rows, self.columns
+
+    def encoding(self) -> _abi.Encoding:
+        integer_scales = self.scales if self.group_size else None
+        return _abi.Encoding(
+            format=_abi.FORMATS.code(self.format),
+            input_scaling=self.input_scaling,
+            group_size=self.group_size,
+            scale_dtype=0 if integer_scales is None else _abi.FLOATS[integer_scales.dtype],
+            zero_points=self.zero_points is not None,
+            act_order=self.group_index is not None,
+        )
+
+    def record(self, device: torch.device, alive: list[Tensor]) -> _abi.Stored:
+        cpu = torch.device("cpu")
+        matrix = _abi.Matrix(
+            name=self.name.encode(),
+            data=address(self.data, device, alive),
+            scales=address(self.scales, cpu, alive),
+            zero_points=address(self.zero_points, cpu, alive),
+            group_index=address(self.group_index, cpu, alive),
+            bias=address(self.bias, cpu, alive),
+            layout=self.layout,
+            dtype=_abi.FLOATS.get(self.data.dtype, 0),
+            scale_dtype=0 if self.scales is None else _abi.FLOATS.get(self.scales.dtype, 0),
+            bias_dtype=0 if self.bias is None else _abi.FLOATS[self.bias.dtype],
+            global_scale=self.global_scale,
+            input_scale=self.input_scale,
+            stored_rows=self.rows if self.fused else 0,
+            first_row=self.first_row,
+            row_step=self.row_step,
+        )
+        return _abi.Stored(matrix, self.encoding(), self.rows, self.columns)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,7 +336,13 @@ class _Reader:
             return self.fp4(data)
         if scales is not None:
             raise NotImplementedError(f"{self.name} is {data.dtype} with scales")
-        return unquantized(self.name, data)
+        return Matrix(
+            self.name,
+            "f16" if data.dtype == torch.float16 else "bf16",
+            len(data),
+            data.shape[1],
+            data,
+        )
 
 
 def read_matrix(name: str, parts: Parts, scheme: Scheme, biased: bool = False) -> Matrix:

@@ -1,15 +1,14 @@
 /* An open checkpoint: its files, before anything is made of them.
  *
  *     files/    folders, JSON, safetensors and shards
- *     config/   what the config says: the family's block, and the quantization that it declares
- *     layouts/  what the tensors say: one reader per way of storing a matrix
- *     survey.c  holds the two against each other; load.c then packs what was found */
+ *     config/   what the config says of the family's block
+ *     survey.c  holds that against the tensors; load.c then packs what was found */
 #ifndef MOE_CHECKPOINT_CHECKPOINT_H
 #define MOE_CHECKPOINT_CHECKPOINT_H
 
 #include "checkpoint/files/folder.h"
-#include "checkpoint/files/json.h"
 #include "checkpoint/files/shards.h"
+#include "config/json.h"
 
 struct moe_checkpoint {
     moe_path folder, config_path;

@@ -73,87 +73,97 @@ static moe_module locate(moe_survey *s, const arrangement *a, int32_t expert, in
     const int32_t width = routed ? d->intermediate_size : d->shared_intermediate_size;
     moe_module m = {
         .inventory = &s->inventory,
-        .scheme = routed ? &s->routed : &s->shared,
         .bare = a->stacked && a->spelling != MOE_SPELL_LINEAR,
         .examine = !s->layer || moe_layer_holds(s->layer, expert),
-        .loading = s->layer != NULL,
+        .fused = a->spelling >= MOE_SPELL_GATE_UP && matrix != MOE_DOWN && is_gated(s),
+        .transposed = a->transposed,
         .stack = a->stacked ? d->num_experts : 0,
         .slice = a->stacked ? expert : 0,
         .rows = matrix == MOE_DOWN ? hidden : width,
         .cols = matrix == MOE_DOWN ? width : hidden,
-        .matrix = MOE_MATRIX_INIT,
     };
     const char *name = moe_spellings[a->spelling][matrix];
     if (a->numbered)
         (void)snprintf(m.key, sizeof m.key, "%s%d.%s", a->prefix, expert, name);
     else
         (void)snprintf(m.key, sizeof m.key, "%s%s", a->prefix, name);
-    m.matrix.layout = a->transposed ? MOE_LAYOUT_COLUMNS : MOE_LAYOUT_ROWS;
-    if (a->spelling >= MOE_SPELL_GATE_UP && matrix != MOE_DOWN && is_gated(s)) {
-        const bool interleaved = s->family->names->interleaved;
-        m.matrix.stored_rows = m.rows = 2 * width;
-        m.matrix.first_row = matrix == MOE_GATE ? 0 : interleaved ? 1 : width;
-        m.matrix.row_step = interleaved ? 2 : 1;
-    }
+    m.rows *= m.fused ? 2 : 1;
     return m;
 }
 
-/* A bank has one format; it has zero points or act-order if any of its matrices needs them. */
-static moe_status merge(const moe_module *first, const moe_module *m, moe_encoding *bank) {
-    if (m->encoding.format != bank->format)
-        return MOE_FAIL(MOE_UNSUPPORTED,
-                        "%s is stored as %s but %s as %s, and experts must share one format",
-                        first->matrix.name, moe_format_name(bank->format), m->matrix.name,
-                        moe_format_name(m->encoding.format));
-    if (m->encoding.scale_dtype != bank->scale_dtype)
-        return MOE_FAIL(MOE_UNSUPPORTED, "the scales of %s are %s, but those of %s are %s",
-                        first->matrix.name, moe_dtype_name(bank->scale_dtype), m->matrix.name,
-                        moe_dtype_name(m->encoding.scale_dtype));
-    bank->zero_points |= m->encoding.zero_points;
-    bank->act_order |= m->encoding.act_order;
-    return MOE_OK;
+enum { ALIASES = 4 };
+
+/* A module's names, and the subject that points at them. */
+typedef struct aliases {
+    char text[ALIASES][MOE_MODULE_NAME_BYTES];
+    const char *names[ALIASES];
+    moe_subject subject;
+} aliases;
+
+static char *next_alias(aliases *a) {
+    const int32_t i = a->subject.name_count++;
+    a->names[i] = a->text[i];
+    return a->text[i];
+}
+
+static void add_alias(aliases *a, const char *layers, int32_t index, const moe_names *names,
+                      int32_t expert, int matrix) {
+    char number[16] = "";
+    if (a->subject.routed)
+        (void)snprintf(number, sizeof number, "%d.", expert);
+    (void)snprintf(next_alias(a), MOE_MODULE_NAME_BYTES, "%s%d.%s%s%s", layers, index,
+                   a->subject.routed ? names->experts : names->shared, number,
+                   moe_spellings[names->spelling][matrix]);
+}
+
+/* Every name that the config's lists may use for a matrix whose tensors are filed under `key`. */
+static void find_aliases(const moe_survey *s, int32_t expert, int matrix, const char *key,
+                         aliases *a) {
+    const moe_names *names = s->family->names, *listed = s->family->listed_names;
+    const bool routed = expert != MOE_SHARED_EXPERT;
+    a->subject = (moe_subject){a->names, .routed = routed, .biased = routed && s->desc.expert_bias};
+    const moe_item *stored = moe_inventory_first(&s->inventory, key);
+    if (stored)
+        (void)snprintf(next_alias(a), MOE_MODULE_NAME_BYTES, "%.*s%s",
+                       (int)(stored->key - stored->name), stored->name, key);
+    add_alias(a, names->layers, s->index, names, expert, matrix);
+    if (listed) {
+        add_alias(a, listed->layers, s->index, listed, expert, matrix);
+    } else if (moe_text_config(s->checkpoint) != s->checkpoint->config) {
+        add_alias(a, "model.language_model.layers.", s->index, names, expert, matrix);
+        add_alias(a, "language_model.model.layers.", s->index, names, expert, matrix);
+    }
+}
+
+/* With no tensors to go by, the config decides. */
+static moe_status find_matrix(moe_survey *s, moe_module *m, int32_t expert, int matrix,
+                              aliases *a) {
+    find_aliases(s, expert, matrix, m->key, a);
+    if (!s->experts)
+        return moe_quantization_declared(&s->quantization, &a->subject, &m->stored);
+    MOE_TRY(moe_module_read(m, &s->quantization, &a->subject));
+    moe_stored *kept = &s->experts[expert + 1][matrix];
+    *kept = m->stored;
+    return m->fused
+               ? moe_stored_half(&m->stored, matrix == MOE_UP, s->family->names->interleaved, kept)
+               : MOE_OK;
 }
 
 moe_status moe_survey_experts(moe_survey *s, bool routed) {
     const arrangement a = find_arrangement(s, routed);
-    moe_encoding *bank = routed ? &s->desc.weights : &s->desc.shared_weights;
     const int32_t end = routed ? s->desc.num_experts : 0;
-    const moe_module *first = NULL;
+    moe_stored common = {0};
+    /* A declared matrix is named by an alias, so the one that `common` names must be kept. */
+    aliases names[2];
+    int unused = 0;
     for (int32_t expert = routed ? 0 : MOE_SHARED_EXPERT; expert < end; expert++)
         for (int i = is_gated(s) ? MOE_GATE : MOE_UP; i < MOE_MATRICES; i++) {
-            moe_module *m = &s->experts[expert + 1][i];
-            *m = locate(s, &a, expert, i);
-            MOE_TRY(moe_module_read(m, routed && s->desc.expert_bias));
-            if (!first) {
-                first = m;
-                *bank = m->encoding;
-            }
-            MOE_TRY(merge(first, m, bank));
+            moe_module m = locate(s, &a, expert, i);
+            MOE_TRY(find_matrix(s, &m, expert, i, &names[unused]));
+            common = common.matrix.name ? common : m.stored;
+            MOE_TRY(moe_stored_merge(&common, &m.stored));
+            unused ^= common.matrix.name == m.stored.matrix.name;
         }
+    *(routed ? &s->desc.weights : &s->desc.shared_weights) = common.encoding;
     return MOE_OK;
-}
-
-static void add_alias(moe_subject *subject, const char *layers, int32_t index,
-                      const moe_names *names, int matrix) {
-    (void)snprintf(subject->names[subject->count++], MOE_MODULE_NAME_BYTES, "%s%d.%s%s%s", layers,
-                   index, subject->routed ? names->experts : names->shared,
-                   subject->routed ? "0." : "", moe_spellings[names->spelling][matrix]);
-}
-
-moe_subject moe_survey_subject(const moe_survey *s, bool routed, int matrix) {
-    const moe_names *names = s->family->names, *listed = s->family->listed_names;
-    moe_subject subject = {.routed = routed};
-    add_alias(&subject, names->layers, s->index, names, matrix);
-    if (listed) {
-        add_alias(&subject, listed->layers, s->index, listed, matrix);
-    } else if (moe_text_config(s->checkpoint) != s->checkpoint->config) {
-        add_alias(&subject, "model.language_model.layers.", s->index, names, matrix);
-        add_alias(&subject, "language_model.model.layers.", s->index, names, matrix);
-    }
-    const moe_item *stored =
-        moe_inventory_first(&s->inventory, routed ? "experts." : moe_key_of(names->shared));
-    if (stored)
-        (void)snprintf(subject.names[subject.count++], MOE_MODULE_NAME_BYTES, "%.*s",
-                       (int)(strrchr(stored->name, '.') - stored->name), stored->name);
-    return subject;
 }

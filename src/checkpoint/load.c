@@ -1,6 +1,6 @@
 /* Setting a layer's weights from a survey. */
 #include "checkpoint/survey.h"
-#include "formats/window.h"
+#include "quantization/widen.h"
 
 #include <stdlib.h>
 
@@ -46,7 +46,7 @@ static moe_desc part_wanted(const moe_desc *layer, moe_desc stored) {
         return stored;
     stored.hidden_size = stored.latent_size;
     stored.latent_size = stored.shared_intermediate_size = 0;
-    stored.latent_norm_epsilon = 0.0f;
+    stored.latent_norm_epsilon = stored.shared_activation_limit = stored.shared_scaling = 0.0f;
     stored.shared_weights = (moe_encoding){0};
     stored.external_router = true;
     return stored;
@@ -79,6 +79,10 @@ static moe_status check_description(const moe_desc *layer, const moe_desc *store
         FIELD(shared_gate),
         FIELD(latent_size),
         FIELD(latent_norm_epsilon),
+        FIELD(num_identity_experts),
+        FIELD(shared_activation_limit),
+        FIELD(shared_scaling),
+        FIELD(selection_on_logits),
         {"external_router", layer->external_router,
          layer->external_router || stored->external_router},
         {"router_bias", layer->router_bias, stored->router_bias && !layer->external_router},
@@ -88,50 +92,17 @@ static moe_status check_description(const moe_desc *layer, const moe_desc *store
     return check_encoding("shared_weights.", &layer->shared_weights, &stored->shared_weights);
 }
 
-/* Leaves the matrix with just the arrays that the bank uses. */
-static moe_status fit_matrix(const moe_bank *bank, moe_module *m) {
-    const moe_encoding *e = &bank->encoding;
-    if (m->matrix.dtype == MOE_F32 && !e->quantize)
-        return MOE_FAIL(MOE_UNSUPPORTED,
-                        "the tensor %s is F32, and weights are never narrowed unasked: save the "
-                        "model in 16 bits, or quantize it on load",
-                        m->matrix.name);
-    if (e->zero_points && !m->matrix.zero_points)
-        return moe_module_missing(m, "weight_zero_point");
-    if (e->act_order && !m->matrix.group_index)
-        return moe_module_missing(m,
-                                  m->matrix.layout == MOE_LAYOUT_ROWS ? "weight_g_idx" : "g_idx");
-    if (moe_bank_has_static_inputs(bank) && !moe_module_find(m, MOE_INPUT_SCALE_PARTS)) {
-        const moe_status status = moe_module_missing(m, MOE_INPUT_SCALE_PARTS);
-        return MOE_FAIL(status, "%s; activation precision 16 runs without it", moe_last_error());
-    }
-    m->matrix.zero_points = e->zero_points ? m->matrix.zero_points : NULL;
-    m->matrix.group_index = e->act_order ? m->matrix.group_index : NULL;
-    return MOE_OK;
-}
-
-static moe_status fit_expert(const moe_bank *bank, moe_module m[MOE_MATRICES]) {
-    for (int i = bank->gated ? MOE_GATE : MOE_UP; i < MOE_MATRICES; i++)
-        MOE_TRY(fit_matrix(bank, &m[i]));
-    const void *gate = m[MOE_GATE].matrix.group_index, *up = m[MOE_UP].matrix.group_index;
-    if (gate && up && memcmp(gate, up, (size_t)bank->hidden * sizeof(int32_t)) != 0)
-        return MOE_FAIL(MOE_UNSUPPORTED, "the tensors %s and %s differ, and must be equal",
-                        m[MOE_GATE].group_index_name, m[MOE_UP].group_index_name);
-    return MOE_OK;
-}
-
-static moe_status set_expert(moe_layer *layer, int32_t expert, moe_module m[MOE_MATRICES],
-                             void *stream) {
-    const bool gated = moe_layer_bank(layer, expert)->gated;
-    void *scratch[MOE_MATRICES] = {NULL};
-    moe_status status = MOE_OK;
-    for (int i = gated ? MOE_GATE : MOE_UP; i < MOE_MATRICES && status == MOE_OK; i++)
-        status = moe_module_convert(&m[i], &scratch[i]);
-    if (status == MOE_OK)
-        status = moe_layer_set_expert(layer, expert, gated ? &m[MOE_GATE].matrix : NULL,
-                                      &m[MOE_UP].matrix, &m[MOE_DOWN].matrix, stream);
-    for (int i = 0; i < MOE_MATRICES; i++)
-        free(scratch[i]);
+/* Checks the expert, or else sets it. */
+static moe_status visit_expert(moe_layer *layer, const moe_survey *s, int32_t expert, bool set,
+                               void *stream) {
+    if (!moe_layer_holds(layer, expert))
+        return MOE_OK;
+    const moe_bank *bank = moe_layer_bank(layer, expert);
+    const moe_stored *m = s->experts[expert + 1];
+    const moe_stored *const given[] = {bank->gated ? &m[MOE_GATE] : NULL, &m[MOE_UP], &m[MOE_DOWN]};
+    const moe_status status = set ? moe_layer_set_stored(layer, expert, given[MOE_GATE],
+                                                         given[MOE_UP], given[MOE_DOWN], stream)
+                                  : moe_check_stored(bank, given);
     return status == MOE_INVALID ? MOE_BAD_FILE : status;
 }
 
@@ -165,15 +136,13 @@ static moe_status load(moe_layer *layer, moe_survey *s, void *router[MOE_ROUTER_
     const moe_desc stored = part_wanted(desc, s->desc);
     MOE_TRY(check_description(desc, &stored));
     for (int32_t expert = MOE_SHARED_EXPERT; expert < desc->num_experts; expert++)
-        if (moe_layer_holds(layer, expert))
-            MOE_TRY(fit_expert(moe_layer_bank(layer, expert), s->experts[expert + 1]));
+        MOE_TRY(visit_expert(layer, s, expert, false, stream));
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
         if (moe_router_bytes(desc, i))
             MOE_TRY(copy_router_array(s->router[i], desc, i, &router[i]));
 
     for (int32_t expert = MOE_SHARED_EXPERT; expert < desc->num_experts; expert++)
-        if (moe_layer_holds(layer, expert))
-            MOE_TRY(set_expert(layer, expert, s->experts[expert + 1], stream));
+        MOE_TRY(visit_expert(layer, s, expert, true, stream));
     const moe_router arrays = moe_router_of(router);
     return moe_layer_set_router(layer, &arrays, stream);
 }

@@ -2,37 +2,6 @@
 
 #include <stdlib.h>
 
-static moe_status read_scheme(const moe_survey *s, bool routed, int matrix, moe_scheme *scheme) {
-    const moe_subject subject = moe_survey_subject(s, routed, matrix);
-    return moe_scheme_read(s->checkpoint, &subject, scheme);
-}
-
-/* With no tensors to go by, the config's lists decide. */
-static moe_status trust_config(moe_survey *s, bool routed) {
-    moe_encoding *bank = routed ? &s->desc.weights : &s->desc.shared_weights;
-    moe_encoding found[MOE_MATRICES];
-    for (int i = MOE_UP; i <= MOE_DOWN; i++) {
-        moe_scheme scheme;
-        MOE_TRY(read_scheme(s, routed, i, &scheme));
-        found[i] =
-            scheme.exempt || moe_format_is_16_bit(scheme.encoding.format) ? *bank : scheme.encoding;
-    }
-    if (found[MOE_UP].format != found[MOE_DOWN].format ||
-        found[MOE_UP].group_size != found[MOE_DOWN].group_size)
-        return MOE_FAIL(MOE_UNSUPPORTED,
-                        "%s quantizes the up and down matrices of layer %d's %s differently, and "
-                        "they must share one format",
-                        s->checkpoint->config_path.text, s->index,
-                        routed ? "experts" : "shared expert");
-    *bank = found[MOE_UP];
-    return MOE_OK;
-}
-
-static moe_status trust_tensors(moe_survey *s, bool routed) {
-    MOE_TRY(read_scheme(s, routed, MOE_UP, routed ? &s->routed : &s->shared));
-    return moe_survey_experts(s, routed);
-}
-
 /* Takes the tensor that the family publishes as `name` + `suffix`, or one of `others`. */
 static moe_status find_router_array(moe_survey *s, int array, const char *name, const char *suffix,
                                     const char *others, int64_t rows, int64_t cols) {
@@ -80,7 +49,7 @@ static moe_status find_latent(moe_survey *s) {
 static moe_status find_router(moe_survey *s) {
     const moe_desc *d = &s->desc;
     const moe_names *names = s->family->names;
-    const int32_t experts = d->num_experts;
+    const int32_t experts = moe_router_rows(d);
     if (!d->external_router)
         MOE_TRY(find_router_array(s, MOE_ROUTER_WEIGHT, names->router, ".weight", "router.weight",
                                   experts, d->hidden_size));
@@ -103,6 +72,9 @@ static moe_status find_router(moe_survey *s) {
 }
 
 moe_status moe_survey_run(moe_survey *s) {
+    const moe_checkpoint *c = s->checkpoint;
+    s->quantization = (moe_quantization){
+        c->config_path.text, c->folder.text, c->config, {c->gptq, c->awq, c->modelopt}};
     MOE_TRY(moe_family_describe(s->checkpoint, &s->index, &s->family, &s->desc));
     const moe_status opened =
         moe_inventory_open(s->checkpoint, s->family->names, s->index, &s->inventory);
@@ -116,11 +88,12 @@ moe_status moe_survey_run(moe_survey *s) {
     } else {
         moe_inventory_close(&s->inventory);
     }
-    moe_status (*const settle)(moe_survey *, bool) = s->experts ? trust_tensors : trust_config;
-    MOE_TRY(settle(s, true));
+    MOE_TRY(moe_survey_experts(s, true));
     if (s->desc.shared_intermediate_size)
-        MOE_TRY(settle(s, false));
-    MOE_TRY(moe_inventory_check_leftovers(&s->inventory, s->desc.external_router));
+        MOE_TRY(moe_survey_experts(s, false));
+    if (s->desc.external_router)
+        moe_inventory_ignore_router(&s->inventory);
+    MOE_TRY(moe_inventory_check_leftovers(&s->inventory));
     return moe_desc_normalize(&s->desc);
 }
 

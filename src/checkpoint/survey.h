@@ -3,9 +3,9 @@
 #ifndef MOE_CHECKPOINT_SURVEY_H
 #define MOE_CHECKPOINT_SURVEY_H
 
-#include "checkpoint/layouts/module.h"
-#include "formats/view.h"
+#include "checkpoint/inventory.h"
 #include "layer/layer.h"
+#include "quantization/layouts/module.h"
 
 typedef struct moe_survey {
     const moe_checkpoint *checkpoint;
@@ -14,8 +14,8 @@ typedef struct moe_survey {
     int32_t index;
     moe_desc desc;
     moe_inventory inventory;
-    moe_scheme routed, shared;
-    moe_module (*experts)[MOE_MATRICES];       /* by id + 1, so the shared expert is first */
+    moe_quantization quantization;
+    moe_stored (*experts)[MOE_MATRICES];       /* by id + 1, so the shared expert is first */
     const moe_item *router[MOE_ROUTER_ARRAYS]; /* NULL where the block has none */
 } moe_survey;
 
@@ -26,8 +26,5 @@ void moe_survey_close(moe_survey *survey);
 
 /* Fills survey->experts for the routed experts or the shared one, and settles their encoding. */
 moe_status moe_survey_experts(moe_survey *survey, bool routed);
-
-/* The module of one matrix of expert 0, or of the shared expert, as the config's lists name it. */
-moe_subject moe_survey_subject(const moe_survey *survey, bool routed, int matrix);
 
 #endif

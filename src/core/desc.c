@@ -130,7 +130,7 @@ static moe_status normalize_activation(moe_desc *d) {
     return MOE_OK;
 }
 
-static moe_status normalize_encoding(moe_encoding *e, moe_dtype dtype) {
+moe_status moe_encoding_normalize(moe_encoding *e, moe_dtype dtype) {
     MOE_TRY(in_range("format", e->format, 0, MOE_FORMATS - 1));
     MOE_TRY(unset("moe_encoding", e->reserved, MOE_COUNT(e->reserved)));
     moe_encoding normal = {.format = e->format};
@@ -208,8 +208,8 @@ moe_status moe_desc_read(const moe_desc *given, moe_desc *normal) {
     MOE_TRY(normalize_activation(normal));
     if (!normal->shared_intermediate_size)
         normal->shared_weights = (moe_encoding){0};
-    MOE_TRY(normalize_encoding(&normal->weights, normal->dtype));
-    MOE_TRY(normalize_encoding(&normal->shared_weights, normal->dtype));
+    MOE_TRY(moe_encoding_normalize(&normal->weights, normal->dtype));
+    MOE_TRY(moe_encoding_normalize(&normal->shared_weights, normal->dtype));
     MOE_TRY(normalize_shard(normal));
     MOE_TRY(normalize_latent(normal));
     return normalize_request(normal);

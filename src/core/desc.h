@@ -17,6 +17,9 @@ MOE_INLINE int32_t moe_router_rows(const moe_desc *desc) {
     return desc->num_experts + desc->num_identity_experts;
 }
 
+/* The part of that which concerns one encoding, in a layer of this dtype. */
+moe_status moe_encoding_normalize(moe_encoding *encoding, moe_dtype dtype);
+
 /* This rank's part of a set of experts with one shape and format: the routed experts, or the
  * shared one. A bank with no experts adds nothing, and back ends skip it. */
 typedef struct moe_bank {

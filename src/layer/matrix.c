@@ -4,8 +4,8 @@
 
 #include <stdlib.h>
 
-static moe_status allocate(moe_import *import, size_t bytes, void **block) {
-    *block = import->block_count < MOE_IMPORT_BLOCKS ? malloc(bytes ? bytes : 1) : NULL;
+moe_status moe_import_allocate(moe_import *import, size_t bytes, void **block) {
+    *block = import->block_count < MOE_IMPORT_BLOCKS ? calloc(bytes ? bytes : 1, 1) : NULL;
     if (!*block)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for %zu bytes", bytes);
     import->blocks[import->block_count++] = *block;
@@ -17,11 +17,11 @@ void moe_import_release(moe_import *import) {
         free(import->blocks[--import->block_count]);
 }
 
-static moe_status bring_to_host(moe_import *import, const void **array, size_t bytes) {
+moe_status moe_import_to_host(moe_import *import, const void **array, size_t bytes) {
     void *copy = NULL;
     if (!bytes || import->ops->on_host(*array))
         return MOE_OK;
-    MOE_TRY(allocate(import, bytes, &copy));
+    MOE_TRY(moe_import_allocate(import, bytes, &copy));
     MOE_TRY(import->ops->copy(copy, *array, bytes, import->stream));
     *array = copy;
     return import->ops->wait(import->stream);
@@ -110,7 +110,7 @@ static moe_status check_shape(const moe_bank *bank, moe_matrix *m, int32_t rows)
 static moe_status check_scales(moe_import *import, const moe_matrix *m, moe_view *view) {
     if (view->format.scale == MOE_SCALE_NONE)
         return MOE_OK;
-    MOE_TRY(bring_to_host(import, &view->scales, moe_view_stored_sizes(view).scales));
+    MOE_TRY(moe_import_to_host(import, &view->scales, moe_view_stored_sizes(view).scales));
     const int64_t count = (int64_t)moe_view_scale_rows(view) * moe_view_scale_cols(view);
     for (int64_t i = 0; i < count; i++)
         if (!isfinite(moe_view_stored_scale(view, i) * view->global_scale))
@@ -123,9 +123,9 @@ static moe_status quantize(moe_import *import, const moe_matrix *m, int32_t rows
     const size_t element = moe_dtype_size(m->dtype);
     const bool by_rows = m->layout == MOE_LAYOUT_ROWS;
     const int64_t stride = by_rows ? view->stored_cols : 1;
-    MOE_TRY(bring_to_host(import, &view->data,
-                          (size_t)m->stored_rows * (size_t)view->stored_cols * element));
-    MOE_TRY(bring_to_host(import, &view->bias, moe_view_stored_sizes(view).bias));
+    MOE_TRY(moe_import_to_host(import, &view->data,
+                               (size_t)m->stored_rows * (size_t)view->stored_cols * element));
+    MOE_TRY(moe_import_to_host(import, &view->bias, moe_view_stored_sizes(view).bias));
     const moe_floats source = {(const char *)view->data + (size_t)(m->first_row * stride) * element,
                                m->dtype, stride * m->row_step, by_rows ? 1 : m->stored_rows};
     view->layout = MOE_LAYOUT_ROWS;
@@ -134,9 +134,9 @@ static moe_status quantize(moe_import *import, const moe_matrix *m, int32_t rows
     view->row_step = 1;
     const moe_view_sizes sizes = moe_view_stored_sizes(view);
     void *data = NULL, *scales = NULL, *bias = NULL;
-    MOE_TRY(allocate(import, sizes.data, &data));
-    MOE_TRY(allocate(import, sizes.scales, &scales));
-    MOE_TRY(allocate(import, sizes.bias, &bias));
+    MOE_TRY(moe_import_allocate(import, sizes.data, &data));
+    MOE_TRY(moe_import_allocate(import, sizes.scales, &scales));
+    MOE_TRY(moe_import_allocate(import, sizes.bias, &bias));
     for (int64_t n = 0; view->has_bias && n < rows; n++)
         moe_store_float(bias, m->bias_dtype, n,
                         moe_load_float(view->bias, m->bias_dtype, m->first_row + n * m->row_step));
@@ -175,8 +175,8 @@ static moe_status sort_columns(moe_import *import, moe_matrix *m, const moe_view
     const int32_t cols = view->stored_cols, groups = moe_view_scale_cols(view);
     const int32_t group_size = view->format.scale_cols;
     void *block = NULL;
-    MOE_TRY(bring_to_host(import, &m->group_index, (size_t)cols * sizeof(int32_t)));
-    MOE_TRY(allocate(import, (size_t)(cols + groups) * sizeof(int32_t), &block));
+    MOE_TRY(moe_import_to_host(import, &m->group_index, (size_t)cols * sizeof(int32_t)));
+    MOE_TRY(moe_import_allocate(import, (size_t)(cols + groups) * sizeof(int32_t), &block));
     int32_t *order = block, *filled = order + cols;
     memset(filled, 0, (size_t)groups * sizeof *filled);
     for (int32_t k = 0; k < cols; k++) {

@@ -20,6 +20,12 @@ typedef struct moe_import {
 /* Validates the matrices, quantizes them if the bank asks for that, and fills `views`. */
 moe_status moe_import_expert(moe_import *import, const moe_matrix *const given[MOE_MATRICES]);
 
+/* Zeroed host memory that lasts until the import is released. */
+moe_status moe_import_allocate(moe_import *import, size_t bytes, void **block);
+
+/* Points `array` at a copy in such memory, unless it is on the host already. */
+moe_status moe_import_to_host(moe_import *import, const void **array, size_t bytes);
+
 void moe_import_release(moe_import *import);
 
 #endif

@@ -1,5 +1,5 @@
 /* The input's lines are the config, each side file and the index; an empty line leaves one out. */
-#include "checkpoint/words.h"
+#include "config/words.h"
 #include "support/model_files.h"
 
 #include <stdlib.h>

@@ -20,7 +20,8 @@ CALL_FIELDS = """size tokens hidden output logits ids weights ids_out weights_ou
 
 def facts():
     frozen = (_abi.Encoding, _abi.Desc, _abi.Device, _abi.Verdict, _abi.Matrix, _abi.Router)
-    for kind in (*frozen, _abi.Transfer, _abi.Collectives, _abi.Parallel, _abi.RankPart):
+    reading = (_abi.Tensor, _abi.Subject, _abi.Parts, _abi.Stored)
+    for kind in (*frozen, *reading, _abi.Transfer, _abi.Collectives, _abi.Parallel, _abi.RankPart):
         name = "moe" + re.sub("[A-Z]", r"_\g<0>", kind.__name__).lower()
         yield f"sizeof({name}) == {ctypes.sizeof(kind)}"
         for field, _ in kind._fields_:

@@ -153,7 +153,7 @@ def changed(name, change):
         (changed(f"{EXPERT}.up_proj.qweight", lambda t: t[:, :8]), "up_proj.qweight has shape"),
         (changed(f"{EXPERT}.up_proj.qweight", torch.Tensor.byte), "qweight is torch.uint8"),
         (changed(f"{EXPERT}.up_proj.scales", lambda t: t / 0), "of .*up_proj is not finite"),
-        (changed(f"{EXPERT}.up_proj.qzeros", lambda t: t + 1), "must share one format"),
+        (changed(f"{EXPERT}.up_proj.qzeros", lambda t: t + 1), "differ in zero_points"),
         (changed(f"{EXPERT}.up_proj.bias", lambda t: t + 1), "up_proj has a bias"),
         (changed(f"{EXPERT}.up_proj.smooth", lambda _: torch.ones(2)), "apply .*up_proj.smooth"),
     ],

@@ -1,5 +1,5 @@
 #include "support/exporters.h"
-#include "checkpoint/words.h"
+#include "config/words.h"
 #include "core/format.h"
 
 #include <stdlib.h>

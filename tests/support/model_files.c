@@ -2,7 +2,7 @@
 #define _XOPEN_SOURCE 700
 
 #include "support/model_files.h"
-#include "checkpoint/words.h"
+#include "config/words.h"
 #include "support/unit.h"
 
 #include <ftw.h>

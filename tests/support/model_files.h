@@ -4,7 +4,7 @@
 #define MOE_TESTS_SUPPORT_MODEL_FILES_H
 
 #include "checkpoint/files/folder.h"
-#include "checkpoint/files/json.h"
+#include "config/json.h"
 #include "support/chance.h"
 
 #define PRINTS(first) __attribute__((format(printf, (first), (first) + 1)))

@@ -3,7 +3,7 @@
 #define MOE_CHECKPOINT_CONFIG_FAMILY_H
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/config/values.h"
+#include "config/values.h"
 
 typedef enum moe_layer_kind {
     MOE_LAYER_DENSE,

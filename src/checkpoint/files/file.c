@@ -80,3 +80,11 @@ void moe_file_unmap(moe_mapping *mapping) {
         munmap((void *)mapping->bytes, mapping->size);
     *mapping = (moe_mapping){0};
 }
+
+moe_status moe_json_read(const char *path, json_object **object) {
+    moe_mapping file;
+    MOE_TRY(moe_file_map(path, &file));
+    const moe_status status = moe_json_parse(path, file.bytes, file.size, object);
+    moe_file_unmap(&file);
+    return status;
+}

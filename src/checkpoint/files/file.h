@@ -2,9 +2,7 @@
 #ifndef MOE_CHECKPOINT_FILES_FILE_H
 #define MOE_CHECKPOINT_FILES_FILE_H
 
-#include "core/error.h"
-
-#define MOE_NO_MEMORY() MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory while reading a checkpoint")
+#include "config/json.h"
 
 typedef struct moe_mapping {
     const char *bytes;
@@ -15,6 +13,9 @@ typedef struct moe_mapping {
  * what to do about it. */
 moe_status moe_file_map(const char *path, moe_mapping *mapping);
 void moe_file_unmap(moe_mapping *mapping);
+
+/* As moe_json_parse, of a file. */
+moe_status moe_json_read(const char *path, json_object **object);
 
 /* Fails with errno's reason for not reading `path`. */
 moe_status moe_system_failure(const char *path);

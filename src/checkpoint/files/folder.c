@@ -1,5 +1,5 @@
 #include "checkpoint/files/folder.h"
-#include "checkpoint/words.h"
+#include "config/words.h"
 #include "core/numbers.h"
 
 #include <dirent.h>

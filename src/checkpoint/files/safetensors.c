@@ -1,6 +1,6 @@
 /* A safetensors file is a 64-bit length, a JSON header of that length, and the tensors' bytes. */
 #include "checkpoint/files/safetensors.h"
-#include "checkpoint/files/json.h"
+#include "config/json.h"
 #include "core/numbers.h"
 
 #include <stdlib.h>

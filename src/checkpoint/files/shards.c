@@ -1,7 +1,7 @@
 #include "checkpoint/files/shards.h"
 #include "checkpoint/files/folder.h"
-#include "checkpoint/files/json.h"
-#include "checkpoint/words.h"
+#include "config/json.h"
+#include "config/words.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* POSIX's regcomp lacks \d and look-ahead, which published configs use, and a short pattern can
  * make it take any amount of memory. Module names are short, so this tracks every position that a
  * match may have reached as one bit, with no backtracking and no allocation. */
-#include "checkpoint/config/pattern.h"
+#include "quantization/schemes/pattern.h"
 
 #include <limits.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "checkpoint/config/values.h"
+#include "config/values.h"
 
 #include <float.h>
 #include <math.h>

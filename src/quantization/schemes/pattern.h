@@ -1,6 +1,6 @@
 /* The patterns with which quantization configs name modules. */
-#ifndef MOE_CHECKPOINT_CONFIG_PATTERN_H
-#define MOE_CHECKPOINT_CONFIG_PATTERN_H
+#ifndef MOE_QUANTIZATION_SCHEMES_PATTERN_H
+#define MOE_QUANTIZATION_SCHEMES_PATTERN_H
 
 #include <stdbool.h>
 #include <stdint.h>

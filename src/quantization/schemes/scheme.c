@@ -1,9 +1,9 @@
-#include "checkpoint/config/scheme.h"
+#include "quantization/schemes/scheme.h"
 #include "core/numbers.h"
 
 static bool names_subject(moe_declaration *d, const char *pattern, bool regex) {
     bool named = false;
-    for (int i = 0; i < d->subject->count && !named; i++)
+    for (int i = 0; i < d->subject->name_count && !named; i++)
         named = (regex ? moe_regex_matches : moe_glob_matches)(&d->matcher, pattern,
                                                                d->subject->names[i]);
     if (d->matcher.failed)
@@ -132,7 +132,7 @@ static void declare_gptq(moe_declaration *d) {
     if (moe_config_value(c, "rotation"))
         moe_config_refuse(c, "and moekit applies no rotations");
     const json_object *only = moe_config_typed(c, "modules_in_block_to_quantize", json_type_array);
-    d->scheme.exempt = only && !moe_lists_subject(d, only);
+    d->scheme.exempt = only && !d->has_tensors && !moe_lists_subject(d, only);
     const json_object *overrides = moe_config_typed(c, "dynamic", json_type_object);
     if (overrides)
         read_gptq_overrides(d, overrides);
@@ -190,12 +190,17 @@ static void declare_modelopt(moe_declaration *d) {
 }
 
 /* In the order of METHODS. */
-#define METHODS "gptq|awq|modelopt|modelopt_fp4|fp8|mxfp8|mxfp4|compressed-tensors"
-enum { GPTQ, AWQ, MODELOPT, MODELOPT_FP4 };
+#define METHODS "gptq|awq|modelopt|fp8|mxfp8|mxfp4|compressed-tensors"
+enum { GPTQ, AWQ, MODELOPT, FP8, MXFP8, MXFP4 };
 typedef void reader(moe_declaration *d);
 static reader *const readers[] = {
-    declare_gptq, declare_awq,   declare_modelopt, declare_modelopt,
-    declare_fp8,  declare_mxfp8, declare_mxfp4,    moe_declare_compressed_tensors,
+    declare_gptq,
+    declare_awq,
+    declare_modelopt,
+    declare_fp8,
+    declare_mxfp8,
+    declare_mxfp4,
+    moe_declare_compressed_tensors,
 };
 
 static const json_object *unwrap_modelopt(const json_object *settings) {
@@ -203,34 +208,46 @@ static const json_object *unwrap_modelopt(const json_object *settings) {
     return inner ? inner : settings;
 }
 
+/* vLLM and ModelOpt have further names for some methods. */
+static int read_method(moe_config *c, int fallback) {
+    static const int methods[] = {MODELOPT, MODELOPT, MODELOPT, MXFP4, FP8};
+    const int alias =
+        moe_word_index("modelopt_fp4|modelopt_mixed|modelopt_mxfp8|gpt_oss_mxfp4|deepseek_v4_fp8",
+                       moe_config_string(c, "quant_method", ""));
+    return alias >= 0 ? methods[alias] : moe_config_choice(c, "quant_method", METHODS, fallback);
+}
+
 /* Points the config at the settings: those in the model's config, and their side file. */
-static reader *find_settings(const moe_checkpoint *checkpoint, moe_config *c) {
+static reader *find_settings(const moe_quantization *q, moe_config *c) {
     const json_object *inner = moe_config_typed(c, "quantization_config", json_type_object);
-    c->object[0] = checkpoint->config;
+    c->object[0] = q->config;
     inner = inner ? inner
                   : moe_config_typed(c, "quantization_config|compression_config", json_type_object);
     const json_object *other = moe_config_typed(c, "quantization", json_type_object);
-    if (other && !checkpoint->native && !moe_json_member(inner, "quant_method"))
+    const bool native =
+        !moe_json_member(q->config, "model_type") && moe_json_member(q->config, "dim");
+    if (other && !native && !moe_json_member(inner, "quant_method"))
         moe_config_refuse(c, "as in MLX checkpoints, whose layout moekit does not read");
     if (other && !inner) {
         c->object[0] = other;
         return declare_native;
     }
     /* Other tools than AWQ write a quant_config.json too. */
-    const json_object *awq = moe_json_member(checkpoint->awq, "w_bit") ? checkpoint->awq : NULL;
-    const json_object *side[] = {checkpoint->gptq, awq, checkpoint->modelopt};
+    const json_object *side[] = {q->side[MOE_GPTQ_FILE], q->side[MOE_AWQ_FILE],
+                                 q->side[MOE_MODELOPT_FILE]};
+    side[AWQ] = moe_json_member(side[AWQ], "w_bit") ? side[AWQ] : NULL;
     int method = moe_json_member(unwrap_modelopt(inner), "quant_algo") ? MODELOPT : -1;
     for (int i = GPTQ; i <= MODELOPT && method < 0; i++)
         method = side[i] ? i : -1;
     c->object[0] = moe_json_member(inner, "quant_method") || method < 0 ? inner : side[method];
-    method = moe_config_choice(c, "quant_method", METHODS, method);
+    method = read_method(c, method);
     if (method < 0 && inner && json_object_object_length(inner))
         moe_config_fail(c, MOE_UNSUPPORTED, "quantization_config has no quant_method");
     if (method < 0)
         return NULL;
     c->object[0] = unwrap_modelopt(inner);
-    c->object[1] = method <= MODELOPT_FP4 ? unwrap_modelopt(side[moe_min(method, MODELOPT)]) : NULL;
-    c->source = c->object[1] ? checkpoint->folder.text : c->source;
+    c->object[1] = method <= MODELOPT ? unwrap_modelopt(side[method]) : NULL;
+    c->source = c->object[1] ? q->folder_name : c->source;
     return readers[method];
 }
 
@@ -243,20 +260,31 @@ static bool is_ignored(moe_declaration *d) {
     return false;
 }
 
-moe_status moe_scheme_read(const moe_checkpoint *checkpoint, const moe_subject *subject,
+moe_status moe_scheme_read(const moe_quantization *q, const moe_subject *subject, bool has_tensors,
                            moe_scheme *scheme) {
+    const json_object *text = moe_json_member(q->config, "text_config");
     moe_declaration d = {
-        .config = {checkpoint->config_path.text, {moe_text_config(checkpoint)}, .layer = -1},
-        .subject = subject};
+        .config = {q->config_name,
+                   {json_object_is_type(text, json_type_object) ? text : q->config},
+                   .layer = -1},
+        .subject = subject,
+        .has_tensors = has_tensors};
+    const json_object *dtype = NULL;
+    for (int i = 0; i < 4 && !dtype; i++)
+        dtype = moe_json_member(i < 2 ? text : q->config, i % 2 ? "torch_dtype" : "dtype");
+    if (json_object_is_type(dtype, json_type_string) &&
+        moe_is_one_of("float16", json_object_get_string((json_object *)dtype)))
+        d.scheme.plain.format = MOE_FORMAT_F16;
     /* DeepSeek-V4 declares FP8, and says this of its routed experts. */
     const bool fp4 = moe_config_choice(&d.config, "expert_dtype", "fp4|fp8|bf16", -1) == 0;
-    reader *read = find_settings(checkpoint, &d.config);
-    const bool ignored = read && is_ignored(&d);
+    reader *read = find_settings(q, &d.config);
+    const bool ignored = read && !has_tensors && is_ignored(&d);
     if (read)
         read(&d);
     if (read == declare_fp8 && fp4 && subject->routed)
         d.scheme.encoding = (moe_encoding){.format = MOE_FORMAT_MXFP4};
     d.scheme.exempt |= ignored;
+    d.scheme.declared = read != NULL;
     *scheme = d.scheme;
     return d.config.status;
 }

@@ -1,4 +1,4 @@
-#include "checkpoint/files/json.h"
+#include "config/json.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -71,14 +71,6 @@ moe_status moe_json_parse(const char *name, const char *text, size_t size, json_
         *object = value;
     else
         json_object_put(value);
-    return status;
-}
-
-moe_status moe_json_read(const char *path, json_object **object) {
-    moe_mapping file;
-    MOE_TRY(moe_file_map(path, &file));
-    const moe_status status = moe_json_parse(path, file.bytes, file.size, object);
-    moe_file_unmap(&file);
     return status;
 }
 

@@ -1,4 +1,4 @@
-#include "checkpoint/layouts/module.h"
+#include "quantization/layouts/module.h"
 
 typedef struct key {
     char text[MOE_KEY_BYTES];
@@ -6,11 +6,9 @@ typedef struct key {
 
 static key key_of(const moe_module *m, const char *part) {
     key k;
+    const char *joint = !m->key[0] ? "" : m->bare ? "_" : ".";
     const bool itself = m->bare && strcmp(part, "weight") == 0;
-    (void)snprintf(k.text, sizeof k.text, "%s%s%s", m->key,
-                   itself    ? ""
-                   : m->bare ? "_"
-                             : ".",
+    (void)snprintf(k.text, sizeof k.text, "%s%s%s", m->key, itself ? "" : joint,
                    itself ? "" : part);
     return k;
 }
@@ -108,37 +106,45 @@ moe_status moe_module_array(const moe_module *m, const moe_item *item, const cha
     MOE_TRY(check_dtype(item, dtypes));
     if (!moe_module_fits(m, item, rows, cols))
         return wrong_shape(m, item, rows, cols);
-    const size_t slice = m->stack ? item->tensor.bytes / (size_t)m->stack : 0;
-    *data = (const char *)item->tensor.data + slice * (size_t)m->slice;
+    const size_t slice = item->tensor.bytes / (size_t)moe_max(m->stack, 1);
+    *data =
+        m->stack ? (const char *)item->tensor.data + slice * (size_t)m->slice : item->tensor.data;
     return MOE_OK;
 }
 
-const void *moe_module_single(const moe_module *m, const moe_item *item) {
+const void *moe_module_single(const moe_module *m, const moe_item *item, const void **up) {
     const moe_tensor *t = &item->tensor;
     const moe_module unstacked = {0};
-    const bool fused = m->matrix.stored_rows != 0;
     if (moe_module_fits(&unstacked, item, 1, 1))
-        return t->data;
-    const size_t each = moe_module_fits(m, item, 1, 1)            ? 1
-                        : fused && moe_module_fits(m, item, 2, 1) ? 2
-                                                                  : 0;
+        return *up = t->data;
+    const size_t each = moe_module_fits(m, item, 1, 1)               ? 1
+                        : m->fused && moe_module_fits(m, item, 2, 1) ? 2
+                                                                     : 0;
     if (!each)
         return NULL;
-    const size_t index = (size_t)m->slice * each + (each == 2 && m->matrix.first_row);
-    return (const char *)t->data + t->bytes / (each * (size_t)moe_max(m->stack, 1)) * index;
+    const size_t size = t->bytes / (each * (size_t)moe_max(m->stack, 1));
+    const char *first = (const char *)t->data + size * each * (size_t)m->slice;
+    *up = first + size * (each - 1);
+    return first;
 }
 
-moe_status moe_module_scalar(const moe_module *m, const moe_item *item, float *value) {
+moe_status moe_module_scalar(moe_module *m, const moe_item *item, float *value, float *up) {
     MOE_TRY(check_dtype(item, MOE_FLOAT_DTYPES));
-    const void *single = moe_module_single(m, item);
-    if (!single)
+    const void *second = NULL, *first = moe_module_single(m, item, &second);
+    if (!first)
         return wrong_shape(m, item, 1, 1);
-    *value = moe_load_float(single, moe_item_float_type(item), 0);
+    *value = moe_load_float(first, moe_item_float_type(item), 0);
+    *up = moe_load_float(second, moe_item_float_type(item), 0);
+    m->stored.paired |= first != second;
     return MOE_OK;
+}
+
+int32_t moe_module_scale_rows(const moe_module *m) {
+    return (int32_t)moe_ceil_div(m->rows, moe_stored_format(&m->stored).scale_rows);
 }
 
 int32_t moe_module_groups(const moe_module *m) {
-    return (int32_t)moe_ceil_div(m->cols, moe_format_of(&m->encoding).scale_cols);
+    return (int32_t)moe_ceil_div(m->cols, moe_stored_format(&m->stored).scale_cols);
 }
 
 static moe_status read_weight(moe_module *m, const moe_item *weight) {
@@ -149,7 +155,7 @@ static moe_status read_weight(moe_module *m, const moe_item *weight) {
         return moe_read_unquantized(m, weight);
     if (moe_is_one_of("F8_E4M3", dtype))
         return moe_read_fp8(m, weight);
-    const bool integers = moe_format_of(&m->scheme->encoding).element == MOE_ELEMENT_INT;
+    const bool integers = moe_format_of(&m->scheme.encoding).element == MOE_ELEMENT_INT;
     if (moe_is_one_of(integers ? "I32|I8" : "I32", dtype))
         return moe_read_compressed_integers(m, weight);
     if (moe_is_one_of("U8|I8", dtype))
@@ -158,14 +164,19 @@ static moe_status read_weight(moe_module *m, const moe_item *weight) {
                     weight->name, dtype);
 }
 
-moe_status moe_module_read(moe_module *m, bool bias) {
+moe_status moe_module_read(moe_module *m, const moe_quantization *quantization,
+                           const moe_subject *subject) {
     const moe_item *item = NULL;
-    MOE_TRY(moe_module_require(m, "weight|qweight|weight_packed|blocks", &item));
-    m->matrix.name = item->name;
+    m->stored = (moe_stored){
+        .matrix = MOE_MATRIX_INIT, .rows = m->rows, .cols = m->cols, .up_global_scale = 1.0f};
+    m->stored.matrix.layout = m->transposed ? MOE_LAYOUT_COLUMNS : MOE_LAYOUT_ROWS;
+    MOE_TRY(moe_scheme_read(quantization, subject, true, &m->scheme));
+    MOE_TRY(moe_module_require(m, MOE_WEIGHT_PARTS, &item));
+    m->stored.matrix.name = item->name;
     MOE_TRY(read_weight(m, item));
-    if (!bias)
+    if (!subject->biased)
         return MOE_OK;
     MOE_TRY(moe_module_require(m, "bias", &item));
-    m->matrix.bias_dtype = moe_item_float_type(item);
-    return moe_module_array(m, item, MOE_FLOAT_DTYPES, m->rows, 1, &m->matrix.bias);
+    m->stored.matrix.bias_dtype = moe_item_float_type(item);
+    return moe_module_array(m, item, MOE_FLOAT_DTYPES, m->rows, 1, &m->stored.matrix.bias);
 }

@@ -1,10 +1,12 @@
 /* JSON, within limits. */
-#ifndef MOE_CHECKPOINT_FILES_JSON_H
-#define MOE_CHECKPOINT_FILES_JSON_H
+#ifndef MOE_CONFIG_JSON_H
+#define MOE_CONFIG_JSON_H
 
-#include "checkpoint/files/file.h"
+#include "core/error.h"
 
 #include <json-c/json.h>
+
+#define MOE_NO_MEMORY() MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory while reading a checkpoint")
 
 /* A parsed object costs about 1 KB and any other value about 100 bytes, so size alone is no bound
  * on memory. */
@@ -17,7 +19,6 @@ enum {
 
 /* Parses one JSON object, to be released with json_object_put. Errors begin with `name`. */
 moe_status moe_json_parse(const char *name, const char *text, size_t size, json_object **object);
-moe_status moe_json_read(const char *path, json_object **object);
 
 /* These accept NULL and values of any type. A member that is null counts as absent. */
 json_object *moe_json_member(const json_object *object, const char *key);

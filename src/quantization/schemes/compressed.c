@@ -1,5 +1,5 @@
 /* The config of compressed-tensors: groups, each with targets and settings. */
-#include "checkpoint/config/scheme.h"
+#include "quantization/schemes/scheme.h"
 
 enum { TENSOR, CHANNEL, BLOCK, GROUP, TENSOR_GROUP };
 

@@ -1,35 +1,40 @@
 /* The quantization that a checkpoint's config and side files declare for one module. */
-#ifndef MOE_CHECKPOINT_CONFIG_SCHEME_H
-#define MOE_CHECKPOINT_CONFIG_SCHEME_H
+#ifndef MOE_QUANTIZATION_SCHEMES_SCHEME_H
+#define MOE_QUANTIZATION_SCHEMES_SCHEME_H
 
-#include "checkpoint/config/family.h"
-#include "checkpoint/config/pattern.h"
+#include "config/values.h"
+#include "moekit_experimental.h"
+#include "quantization/schemes/pattern.h"
+
+/* The side files, in the order of moe_side_file. */
+enum { MOE_GPTQ_FILE, MOE_AWQ_FILE, MOE_MODELOPT_FILE };
+
+struct moe_quantization {
+    const char *config_name, *folder_name; /* for errors in the config, or in it and a side file */
+    json_object *config, *side[MOE_SIDE_FILES]; /* NULL where there is no such file */
+};
 
 typedef struct moe_scheme {
     moe_encoding encoding; /* a 16-bit format if nothing is declared */
+    moe_encoding plain;    /* of unquantized modules, by the config's dtype */
     moe_layout layout;
+    bool declared; /* the config has a quantization method, whatever it says of this module */
     /* The config's lists leave the module out. Should its tensors be quantized all the same,
      * `encoding` still says how. */
     bool exempt;
 } moe_scheme;
 
-enum { MOE_ALIASES = 4 };
-
-/* A module, by every name that the config's lists may use for it. */
-typedef struct moe_subject {
-    char names[MOE_ALIASES][MOE_MODULE_NAME_BYTES];
-    int count;
-    bool routed;
-} moe_subject;
-
-moe_status moe_scheme_read(const moe_checkpoint *checkpoint, const moe_subject *subject,
-                           moe_scheme *scheme);
+/* Reads the subject's names, `routed`, and nothing else of it. With `has_tensors`, the lists of
+ * exempt modules are not consulted, since the tensors say whether the module is quantized. */
+moe_status moe_scheme_read(const moe_quantization *quantization, const moe_subject *subject,
+                           bool has_tensors, moe_scheme *scheme);
 
 /* ---- Between the readers of each quant_method ---- */
 
 typedef struct moe_declaration {
     moe_config config;
     const moe_subject *subject;
+    bool has_tensors;
     moe_matcher matcher;
     moe_scheme scheme;
 } moe_declaration;

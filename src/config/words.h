@@ -1,6 +1,6 @@
 /* Lists of alternative names, written as "this|that". */
-#ifndef MOE_CHECKPOINT_WORDS_H
-#define MOE_CHECKPOINT_WORDS_H
+#ifndef MOE_CONFIG_WORDS_H
+#define MOE_CONFIG_WORDS_H
 
 #include <stdbool.h>
 #include <stdio.h>

@@ -2,11 +2,11 @@
  *
  * The first failure sticks in `status`, and later reads give harmless values, so a caller reads
  * all that it needs and checks once. `keys` lists synonyms ("this|that"), which must agree. */
-#ifndef MOE_CHECKPOINT_CONFIG_VALUES_H
-#define MOE_CHECKPOINT_CONFIG_VALUES_H
+#ifndef MOE_CONFIG_VALUES_H
+#define MOE_CONFIG_VALUES_H
 
-#include "checkpoint/files/json.h"
-#include "checkpoint/words.h"
+#include "config/json.h"
+#include "config/words.h"
 
 enum { MOE_MAX_LAYERS = 4096, MOE_REQUIRED = INT32_MIN };
 

@@ -1,0 +1,178 @@
+#include "quantization/widen.h"
+
+/* Fields start out as zero bits, and none that is written crosses a byte. */
+static void put_field(const moe_fields *f, int32_t n, int32_t k, uint32_t value) {
+    const int64_t bit = moe_field_bit(f, n, k);
+    *moe_field_byte(f, f->by_columns ? k : n, bit >> 3) |= (uint8_t)(value << (bit & 7));
+}
+
+static moe_status inexact(const moe_grid *from, const moe_grid *to) {
+    return MOE_FAIL(
+        MOE_UNSUPPORTED,
+        "%s has a value that %s, the format of its layer's experts, cannot hold exactly",
+        from->stored->matrix.name, to->format.name);
+}
+
+/* Each of these fills stored row n of `to`, and says whether it could. */
+static bool widen_integers(const moe_grid *from, const moe_grid *to, int32_t n) {
+    const moe_fields source = from->codes, target = to->codes;
+    const int32_t half = 1 << (from->format.bits - 1), middle = 1 << (to->format.bits - 1);
+    const bool is_signed = from->stored->signed_codes;
+    bool fits = true;
+    for (int32_t k = 0, cols = from->stored->cols; k < cols; k++) {
+        const int32_t code = moe_centred(moe_field(&source, n, k), source.bits, is_signed);
+        fits &= code >= -half && code < half;
+        put_field(&target, n, k, (uint32_t)(code + middle));
+    }
+    return fits;
+}
+
+static bool widen_e2m1(const moe_grid *from, const moe_grid *to, int32_t n) {
+    for (int32_t k = 0; k < from->stored->cols; k++)
+        put_field(&to->codes, n, k,
+                  moe_e4m3_encode(moe_e2m1_decode(moe_field(&from->codes, n, k))));
+    return true;
+}
+
+static bool widen_to_bf16(const moe_grid *from, const moe_grid *to, int32_t n) {
+    uint8_t *line = moe_field_byte(&to->codes, n, 0);
+    bool exact = true;
+    float scale = 0.0f;
+    for (int32_t k = 0; k < from->stored->cols; k++) {
+        if (k % from->format.scale_cols == 0)
+            scale = moe_grid_scale(from, n, moe_grid_group(from, k));
+        const float weight =
+            moe_code_value(from->format.element, moe_field(&from->codes, n, k), 0) * scale;
+        exact &= isfinite(weight) && moe_round_to(MOE_BF16, weight) == weight;
+        moe_store_float(line, MOE_BF16, k, weight);
+    }
+    return exact;
+}
+
+static moe_status widen_codes(const moe_grid *from, const moe_grid *to) {
+    const moe_stored *s = from->stored;
+    bool (*const widen_row)(const moe_grid *, const moe_grid *, int32_t) =
+        to->format.element == MOE_ELEMENT_INT ? widen_integers
+        : to->format.bits == 8                ? widen_e2m1
+                                              : widen_to_bf16;
+    const int32_t rows = moe_stored_rows(s);
+    int exact = 1;
+#pragma omp parallel for reduction(& : exact)
+    for (int32_t n = 0; n < rows; n++)
+        exact &= widen_row(from, to, s->matrix.first_row + n * s->matrix.row_step);
+    for (size_t i = 0; !exact && s->byte_codes && i < from->codes.size; i++)
+        MOE_TRY(
+            moe_check_code(s->matrix.name, ((const int8_t *)s->matrix.data)[i], from->format.bits));
+    return exact ? MOE_OK : inexact(from, to);
+}
+
+/* A narrower group lies inside a stored one, also where act-order has sorted the columns. */
+static int32_t stored_group(const moe_grid *from, const moe_grid *to, int32_t group) {
+    return (int32_t)((int64_t)group * to->format.scale_cols / from->format.scale_cols);
+}
+
+static moe_status widen_scales(const moe_grid *from, const moe_grid *to, void *scales) {
+    for (int32_t n = 0; n < from->stored->rows; n += to->format.scale_rows)
+        for (int32_t group = 0; group < to->groups; group++) {
+            const float scale = moe_grid_scale(from, n, stored_group(from, to, group));
+            const int64_t index = moe_grid_scale_index(to, n, group);
+            if (to->format.scale == MOE_SCALE_FLOAT)
+                moe_store_float(scales, to->stored->matrix.scale_dtype, index, scale);
+            else if (moe_e8m0_decode(moe_e8m0_encode_up(scale)) == scale)
+                ((uint8_t *)scales)[index] = moe_e8m0_encode_up(scale);
+            else
+                return inexact(from, to);
+        }
+    return MOE_OK;
+}
+
+static void widen_zeros(const moe_grid *from, const moe_grid *to) {
+    for (int32_t group = 0; group < to->groups; group++)
+        for (int32_t n = 0; n < from->stored->rows; n++)
+            put_field(&to->zeros, n, group,
+                      (uint32_t)(moe_grid_zero(from, n, stored_group(from, to, group)) +
+                                 (1 << (to->format.bits - 1))));
+}
+
+/* Deals each stored group's columns, in order, to the narrower groups that it holds. */
+static moe_status widen_group_index(moe_import *import, const moe_grid *from, const moe_grid *to,
+                                    const void **index) {
+    const int32_t cols = from->stored->cols;
+    void *block = NULL;
+    MOE_TRY(moe_import_allocate(import, (size_t)(cols + from->groups) * sizeof(int32_t), &block));
+    int32_t *groups = block, *dealt = groups + cols;
+    for (int32_t k = 0; k < cols; k++) {
+        const int32_t group = moe_grid_group(from, k);
+        if (dealt[group] == from->format.scale_cols)
+            return MOE_FAIL(MOE_BAD_FILE, "the g_idx of %s puts too many columns in group %d",
+                            from->stored->matrix.name, group);
+        groups[k] = (group * from->format.scale_cols + dealt[group]++) / to->format.scale_cols;
+    }
+    *index = groups;
+    return MOE_OK;
+}
+
+/* Which arrays are not yet in the wider form. */
+typedef struct rewrites {
+    bool codes, scales, zeros, group_index;
+} rewrites;
+
+/* `wide` has the wider encoding; this settles its layout and types. */
+static rewrites plan(const moe_stored *s, moe_stored *wide) {
+    const moe_format_info from = moe_stored_format(s), to = moe_format_of(&wide->encoding);
+    moe_matrix *m = &wide->matrix;
+    const bool regrouped = from.scale_rows != to.scale_rows || from.scale_cols != to.scale_cols;
+    rewrites r = {.codes = from.element != to.element || from.bits != to.bits || s->signed_codes};
+    if (to.scale != MOE_SCALE_FLOAT)
+        m->scale_dtype = MOE_DTYPE_DEFAULT;
+    else if (wide->encoding.scale_dtype || !m->scale_dtype)
+        m->scale_dtype = wide->encoding.scale_dtype ? wide->encoding.scale_dtype : MOE_F32;
+    r.scales = to.scale != MOE_SCALE_NONE &&
+               (r.codes || regrouped || m->scale_dtype != s->matrix.scale_dtype);
+    r.zeros = wide->encoding.zero_points &&
+              (r.codes || regrouped || !m->zero_points || s->signed_zeros || s->borrowed_zeros);
+    r.group_index = wide->encoding.act_order && (regrouped || !m->group_index);
+    if (r.codes)
+        m->layout = MOE_LAYOUT_ROWS;
+    else if (r.zeros && m->layout == MOE_LAYOUT_GPTQ)
+        m->layout = MOE_LAYOUT_GPTQ_V2;
+    m->scales = to.scale != MOE_SCALE_NONE ? m->scales : NULL;
+    m->zero_points = wide->encoding.zero_points ? m->zero_points : NULL;
+    m->group_index = wide->encoding.act_order ? m->group_index : NULL;
+    return r;
+}
+
+moe_status moe_widen(moe_import *import, const moe_stored *stored, moe_matrix *matrix) {
+    *matrix = stored->matrix;
+    if (import->bank->encoding.quantize)
+        return MOE_OK;
+    moe_stored source = *stored;
+    moe_stored wide = {stored->matrix, import->bank->encoding, .rows = stored->rows,
+                       .cols = stored->cols};
+    const rewrites r = plan(stored, &wide);
+    if (r.codes)
+        MOE_TRY(moe_import_to_host(import, &source.matrix.data, moe_grid_of(stored).codes.size));
+    const moe_grid from = moe_grid_of(&source);
+    moe_grid to = moe_grid_of(&wide);
+    void *block = NULL;
+    if (r.codes) {
+        MOE_TRY(moe_import_allocate(import, to.codes.size, &block));
+        wide.matrix.data = to.codes.bytes = block;
+        MOE_TRY(widen_codes(&from, &to));
+    }
+    if (r.scales) {
+        MOE_TRY(moe_import_allocate(
+            import, (size_t)to.scale_rows * (size_t)to.groups * sizeof(float), &block));
+        wide.matrix.scales = block;
+        MOE_TRY(widen_scales(&from, &to, block));
+    }
+    if (r.zeros) {
+        MOE_TRY(moe_import_allocate(import, to.zeros.size, &block));
+        wide.matrix.zero_points = to.zeros.bytes = block;
+        widen_zeros(&from, &to);
+    }
+    if (r.group_index)
+        MOE_TRY(widen_group_index(import, &from, &to, &wide.matrix.group_index));
+    *matrix = wide.matrix;
+    return MOE_OK;
+}
