@@ -47,6 +47,7 @@ FAMILIES = {
         "moe_layer_start_index": 0,
         "moe_intermediate_size": 128,
     },
+    "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2, "intermediate_size": 64, "head_dim": 64},
     "llama4_text": dict(LOCAL, num_experts_per_tok=1, intermediate_size_mlp=64),
 }
 PROMPT = "w5 w17 w40 w9"
@@ -79,6 +80,11 @@ def load(folder, implementation="moekit", **arguments):
     )
     assert not any(report.values()), report
     return model
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
 def blocks_of(model):

@@ -33,7 +33,7 @@ def check(folder, expected, device, format_name, **arguments):
     assert distance(logits(model), expected, share=0.5) < limit
     assert set(calls(model)) == {1}
     assert all(f", {format_name}," in repr(block) for block in blocks_of(model))
-    assert not any(p.numel() for name, p in model.named_parameters() if ".experts." in name)
+    assert not any(p.nbytes for name, p in model.named_parameters() if ".experts." in name)
     return model
 
 

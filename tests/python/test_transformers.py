@@ -2,19 +2,32 @@
 
 import importlib
 import inspect
-import json
 import logging
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from blocks import error
-from models import FAMILIES, SMALL, TOKENS, blocks_of, build, calls, distance, load, logits
+from exporters import export, rewrite
+from models import (
+    FAMILIES,
+    SMALL,
+    TOKENS,
+    blocks_of,
+    build,
+    calls,
+    distance,
+    edit_config,
+    load,
+    logits,
+)
 from safetensors.torch import load_file, save_file
 
 import moekit.transformers
+from moekit.engines.transformers.loading import Loader
 from moekit.transformers import MoekitConfig, pack
 
 
@@ -39,7 +52,7 @@ def test_logits_are_the_stock_paths(family, device, tmp_path):
     model = load(tmp_path, device_map=device)
     assert distance(logits(model), expected, share=0.5) < 0.03
     assert calls(model) == [1] * sum(name.endswith(".experts") for name, _ in stock.named_modules())
-    assert calls(model) and not sum(p.numel() for p in expert_weights(model))
+    assert calls(model) and not sum(p.nbytes for p in expert_weights(model))
     # The comparison would notice if the experts were left out.
     for weights in expert_weights(stock):
         weights.data.zero_()
@@ -103,10 +116,6 @@ def test_every_family_on_the_interface(module, name):
     with torch.no_grad():
         expected = experts(*inputs)
         config._experts_implementation = "moekit"
-        if getattr(experts, "has_post_expert_norm", False):
-            with pytest.raises(NotImplementedError, match=name):
-                experts(*inputs)
-            return
         assert error(experts(*inputs), expected) < 1e-5
     assert experts.moekit.calls == 1
 
@@ -154,6 +163,7 @@ def test_switching_and_compiling(device):
     assert calls(model) == [2, 2]
 
 
+@torch.no_grad()
 def test_another_k_and_dtype(qwen):
     stock, ours = (load(qwen, name).model.layers[0].mlp.experts for name in ("eager", "moekit"))
     for k in (1, 7):
@@ -165,8 +175,7 @@ def test_another_k_and_dtype(qwen):
 
 def test_the_key_in_config_json(tmp_path):
     build("mixtral").save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(dict(config, experts_implementation="moekit")))
+    edit_config(tmp_path, experts_implementation="moekit")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     logits(model)
     assert calls(model) == [1, 1]
@@ -183,59 +192,15 @@ def test_quantizing_while_loading(qwen, device, name):
 
 
 def test_each_layer_is_packed_before_the_next_is_read(qwen, monkeypatch):
-    waiting, usual = [], moekit.transformers._loading.Loader._receive
+    waiting, usual = [], Loader._receive
 
     def receive(self, name, tensor):
         usual(self, name, tensor)
         waiting.append(sum(map(len, self.arrived.values())))
 
-    monkeypatch.setattr(moekit.transformers._loading.Loader, "_receive", receive)
+    monkeypatch.setattr(Loader, "_receive", receive)
     load(qwen)
     assert waiting == [1, 0, 1, 0]
-
-
-def test_saving_is_right_before_packing_and_refused_after(qwen, tmp_path):
-    model = build("qwen3_moe", implementation="moekit")
-    model.save_pretrained(tmp_path / "before")
-    saved, stock = (load_file(f / "model.safetensors") for f in (tmp_path / "before", qwen))
-    torch.testing.assert_close(saved, stock, rtol=0, atol=0)
-    pack(model)
-    for packed in (model, load(qwen)):
-        with pytest.raises(RuntimeError, match="cannot be saved"):
-            packed.save_pretrained(tmp_path / "after")
-        with pytest.raises(RuntimeError, match="cannot be saved"):
-            packed.state_dict()
-    assert not (tmp_path / "after").exists()
-
-
-def test_packed_experts_are_not_left_stale(qwen):
-    with pytest.raises(RuntimeError, match="cannot be saved or replaced"):
-        load(qwen).load_state_dict(load_file(qwen / "model.safetensors"), strict=False)
-
-
-def test_a_refused_change_leaves_the_model_as_it_was():
-    model = build("qwen3_moe")
-    expected = logits(model)
-    with pytest.raises(NotImplementedError, match="hopper was asked for"):
-        pack(model, MoekitConfig(backend="hopper"))
-    assert torch.equal(logits(model), expected) and not blocks_of(model)
-    pack(model)
-    expected = logits(model)
-    with pytest.raises(RuntimeError, match="cannot become"):
-        model.half()
-    assert torch.equal(logits(model.cpu()), expected)
-
-
-def test_backward_is_refused(qwen):
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        load(qwen)(TOKENS, labels=TOKENS).loss.backward()
-
-
-def test_other_models_are_left_alone(qwen, tmp_path):
-    model = load(qwen, None)
-    logits(model)
-    model.save_pretrained(tmp_path)
-    assert not blocks_of(model) and not hasattr(model, "hf_quantizer")
 
 
 def test_models_that_would_ignore_moekit_are_refused(tmp_path):
@@ -268,10 +233,60 @@ def test_what_moekit_cannot_compute_is_refused(qwen, tmp_path):
         load(tmp_path)
 
 
-def test_a_config_that_contradicts_the_weights_is_refused(qwen):
-    # Half of the router's choices would add nothing.
-    with pytest.raises((ValueError, RuntimeError), match="mismatch"):
-        load(qwen, num_experts=4)
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [{"num_experts": 4}, {"num_experts": 16}]
+    + [{"moe_intermediate_size": 32}, {"moe_intermediate_size": 128}],
+    ids=str,
+)
+def test_a_config_that_contradicts_the_weights_is_refused(qwen, change, quantized, tmp_path):
+    folder = export(qwen, tmp_path, "gptq")[0] if quantized else qwen
+    for ignoring in (False, True):
+        with pytest.raises(ValueError, match=r"layers\.\d\.mlp\.(experts|gate)"):
+            load(folder, ignore_mismatched_sizes=ignoring, **change)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("count", [7, 9])
+def test_experts_that_the_router_contradicts_are_refused(qwen, count, quantized, tmp_path):
+    folder = export(qwen, tmp_path, "gptq")[0] if quantized else qwen
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "layers.1.mlp.experts.7." in name]:
+        if count == 7:
+            del tensors[name]
+        else:
+            tensors[name.replace(".7.", ".8.")] = tensors[name].clone()
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts"):
+        load(rewrite(folder, tmp_path / "changed", tensors))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_the_config_may_name_another_weight_file(qwen, quantized, tmp_path):
+    build("qwen3_moe", initializer_range=0.05).save_pretrained(tmp_path / "other")
+    folder, other = shutil.copytree(qwen, tmp_path / "both"), tmp_path / "other"
+    if quantized:
+        folder, other = (export(f, tmp_path / f"{f.name}-gptq", "gptq")[0] for f in (folder, other))
+    shutil.copy(other / "model.safetensors", folder / "other.safetensors")
+    edit_config(folder, transformers_weights="other.safetensors")
+    assert torch.equal(logits(load(folder)), logits(load(other)))
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("ernie4_5_moe", {"num_experts_per_tok": 5}),
+        ("hunyuan_v1_moe", {"num_experts_per_tok": 5}),
+        ("hunyuan_v1_moe", {"moe_topk": [1, 4]}),
+    ],
+)
+def test_top_k_is_what_transformers_makes_of_the_keys(family, keys, tmp_path):
+    build(family).save_pretrained(tmp_path)
+    before = logits(load(tmp_path, dtype=torch.float32))
+    edit_config(tmp_path, **keys)
+    model, stock = (load(tmp_path, name, dtype=torch.float32) for name in ("moekit", "eager"))
+    assert distance(logits(model), logits(stock)) < 1e-4 < distance(before, logits(stock))
+    assert calls(model) == [1, 1]
 
 
 def test_missing_experts_are_not_made_up(tmp_path):

@@ -70,6 +70,12 @@ class StoredExperts:
         self.scheme = scheme
         self.matrices: dict[tuple[int | None, str], tuple[str, Slices]] = {}
 
+    def expect_count(self, experts: int) -> None:
+        for (e, _), (name, slices) in self.matrices.items():
+            counts = [e + 1] if e is not None else [p.get_shape()[:1] for p in slices.values()][0]
+            if max(counts, default=0) > experts:
+                raise ValueError(f"the checkpoint has {name}, and the config {experts} experts")
+
     def expert(self, host: Any, e: int) -> Expert:
         first, down = first_name(host), self._matrix(host, e, "down_proj")
         if not host.has_gate or (e, first) in self.matrices or (None, first) in self.matrices:

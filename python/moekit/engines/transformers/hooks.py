@@ -1,7 +1,7 @@
 """Registers moekit with transformers.
 
 Its experts interface knows only the forward call, and a quantized checkpoint's own method cannot be
-overridden, so a few functions are wrapped. A model that does not select moekit passes through them.
+overridden, so four functions are wrapped. A model that does not select moekit goes straight through.
 """
 
 import functools
@@ -13,21 +13,18 @@ from transformers import modeling_utils
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_utils import PreTrainedModel
 
-from ..._block import MoE
-from ..._layer import refuse_to_save
 from .checkpoint import opened_slices, quantized_matrices
-from .hosts import NAME, adopt, experts_forward, hosts_of
+from .families import adopt
+from .hosts import NAME, hosts_of
 from .loading import Loader, MoekitConfig, required_hosts
+from .packed import guard, packed_hosts
+from .packing import experts_forward
 
 
 def _selects_moekit(config: Any) -> bool:
     parts = (getattr(config, key, None) for key in getattr(config, "sub_configs", ()))
     own = getattr(config, "_experts_implementation", None)
     return own == NAME or any(_selects_moekit(part) for part in parts if part is not None)
-
-
-def is_packed(model: Any) -> bool:
-    return any(hasattr(host, NAME) for host in model.modules())
 
 
 def get_hf_quantizer(
@@ -56,65 +53,73 @@ def get_hf_quantizer(
 
 
 def _load_pretrained_model(
-    usual: Callable[..., Any], model: Any, state: Any, files: Any, config: Any, **kwargs: Any
+    usual: Callable[..., Any],
+    model: Any,
+    state_dict: Any,
+    checkpoint_files: Any,
+    load_config: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    loader = config.hf_quantizer
-    # A loader that has finished has no hosts; adapters come through here later.
-    if isinstance(loader, Loader) and loader.hosts:
-        return loader.load(functools.partial(usual, **kwargs), model, state, files, config)
-    if _selects_moekit(model.config):
-        required_hosts(model)
-    if loader is None and _selects_moekit(model.config):
+    """The parameters have transformers' names, since load_adapter passes them by keyword."""
+
+    def load(state: Any) -> Any:
+        return usual(model, state, checkpoint_files, load_config, *args, **kwargs)
+
+    if not _selects_moekit(model.config):
+        return load(state_dict)
+    required_hosts(model)
+    loader = load_config.hf_quantizer
+    if isinstance(loader, Loader):
+        return loader.load(load, model, state_dict, checkpoint_files, load_config)
+    if loader is None:
         # Packing was put off for a 16-bit model. ModelOpt may say otherwise only in a side file,
         # and transformers would drop the scales.
-        with opened_slices(files) as slices:
+        with opened_slices(checkpoint_files) as slices:
             if quantized := quantized_matrices(slices):
                 raise ValueError(
                     f"{min(quantized)} is quantized, and config.json does not say so: pass a "
                     "device_map, so that moekit can pack the experts while they load"
                 )
-    return usual(model, state, files, config, **kwargs)
+    return load(state_dict)
 
 
 def post_init(usual: Callable[..., Any], model: Any) -> None:
     usual(model)
     if model.config._experts_implementation == NAME:
         adopt(model)
+    if _selects_moekit(model.config):
+        guard(model, hosts_of(model))
 
 
 def set_experts_implementation(
     usual: Callable[..., Any], model: Any, experts_implementation: Any
 ) -> None:
+    by_part = isinstance(experts_implementation, dict)
+    asked = NAME in (experts_implementation.values() if by_part else [experts_implementation])
+    if not asked and not _selects_moekit(model.config):
+        return usual(model, experts_implementation)
     before = model.get_experts_implementation()
-    packed = {name for name, host in hosts_of(model).items() if hasattr(host, NAME)}
     usual(model, experts_implementation)
     hosts = hosts_of(model)
-    if packed - hosts.keys():
+    kind = type(model).__name__
+    try:
+        if packed_hosts(model).keys() - hosts.keys():
+            raise RuntimeError(
+                "these experts are packed for moekit: load the model again to switch"
+            )
+        if hosts and not asked and not by_part:
+            raise NotImplementedError(
+                f"{kind} cannot be switched from moekit: load the model again"
+            )
+        if asked and not hosts:
+            raise NotImplementedError(
+                f"{kind} has no experts that can be switched to moekit after loading"
+            )
+    except RuntimeError:
         usual(model, before)
-        raise RuntimeError("these experts are packed for moekit: load the model again to switch")
-    if isinstance(experts_implementation, str) and experts_implementation != NAME and hosts:
-        raise NotImplementedError(
-            f"{type(model).__name__} cannot be switched from moekit: load the model again"
-        )
-    if experts_implementation == NAME and not hosts:
-        raise NotImplementedError(
-            f"{type(model).__name__} has no experts that can be switched to moekit after loading"
-        )
-
-
-def save_pretrained(usual: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    # Before the config is written, which would leave half a checkpoint.
-    if is_packed(model):
-        refuse_to_save()
-    return usual(model, *args, **kwargs)
-
-
-def _apply(usual: Callable[..., Any], model: Any, fn: Any, recurse: bool = True) -> Any:
-    # The blocks refuse first, or .to() would leave the layers before them moved or rounded.
-    for module in model.modules() if recurse else ():
-        if isinstance(module, MoE):
-            module._apply(fn)
-    return usual(model, fn, recurse)
+        raise
+    return guard(model, hosts)
 
 
 def _wrap(owner: Any, wrapper: Callable[..., Any]) -> None:
@@ -131,6 +136,5 @@ def _wrap(owner: Any, wrapper: Callable[..., Any]) -> None:
 def install() -> None:
     ExpertsInterface.register(NAME, experts_forward)
     _wrap(modeling_utils, get_hf_quantizer)
-    for wrapper in (_load_pretrained_model, post_init, set_experts_implementation, save_pretrained):
+    for wrapper in (_load_pretrained_model, post_init, set_experts_implementation):
         _wrap(PreTrainedModel, wrapper)
-    _wrap(PreTrainedModel, _apply)

@@ -19,7 +19,8 @@ from ..._stored import Scheme
 from ..report import announce
 from .checkpoint import StoredExperts, opened_slices, side_file, sort_tensors
 from .dense import Expanded
-from .hosts import NAME, attach, describe, hosts_of, make_layer, pack_tensors, release, shard_of
+from .hosts import NAME, describe, hosts_of, make_layer, pack_tensors, shard_of
+from .packed import attach
 
 
 class MoekitConfig(QuantizationConfigMixin):
@@ -83,6 +84,7 @@ class Loader(HfQuantizer):
         self.hosts: dict[str, Any] = {}
         self.arrived: dict[str, dict[str, Tensor]] = {}
         self.layers: dict[str, Layer] = {}
+        self.parameters: dict[str, dict[str, Tensor]] = {}
         self.failure: Exception | None = None
         self.expanded = 0
 
@@ -119,20 +121,23 @@ class Loader(HfQuantizer):
         name, _, parameter = full_name.rpartition(".")
         host, tensors = self.hosts[name], self.arrived.setdefault(name, {})
         tensors[parameter] = tensor
-        if len(tensors) < len(list(host.parameters())):
+        if len(tensors) < len(host._parameters):
             return
         del self.arrived[name]
         try:
+            for key, given in tensors.items():
+                wanted = getattr(host, key)
+                _expect_size(f"{name}.{key}", given, getattr(wanted, "_local_tensor", wanted).shape)
             if self.failure is None:
                 self.layers[name] = pack_tensors(host, tensors, self.options)
         except (ValueError, TypeError, RuntimeError, MemoryError) as error:
             # transformers would bury it in a table of conversions.
-            self.failure = error
+            self.failure = self.failure or error
 
     def load(
         self, usual: Callable[..., Any], model: Any, state: Any, files: Any, config: Any
     ) -> Any:
-        """Stands in for _load_pretrained_model, which `usual` is."""
+        """Stands in for _load_pretrained_model, which `usual` calls with a state dict."""
         self.hosts = hosts_of(model)
         devices = {name: _device_of(config.device_map, name) for name in self.hosts}
         dummy = isinstance(self.quantization_config, DummyConfig)
@@ -147,7 +152,7 @@ class Loader(HfQuantizer):
             else:
                 stored = {}
             with _keeping_shapes(model):
-                result = usual(model, state, files, config)
+                result = usual(state)
             if self.failure is not None:
                 raise self.failure
             for seed, (name, host) in enumerate(self.hosts.items()):
@@ -158,8 +163,9 @@ class Loader(HfQuantizer):
                 elif name not in self.layers:
                     raise ValueError(f"the checkpoint lacks weights of {name}")
         for name, host in self.hosts.items():
-            release(host, devices[name])
-            result[0].missing_keys -= {key for key, _ in host.named_parameters(name)}
+            self.parameters[name] = dict(host.named_parameters(recurse=False))
+            result[0].missing_keys -= {f"{name}.{key}" for key in self.parameters[name]}
+            _leave_empty(host, devices[name])
         if dummy:
             model._keys_to_ignore_on_load_missing = {".*"}
         return result
@@ -172,6 +178,7 @@ class Loader(HfQuantizer):
 
     def _pack_stored(self, host: Any, device: torch.device, stored: StoredExperts) -> Layer:
         first = shard_of(host).first_expert
+        stored.expect_count(len(host.down_proj))
         layer = self._whole_layer(host, device, stored.expert(host, first)[2].encoding())
         layer.set_experts(lambda e: stored.expert(host, first + e))
         return layer
@@ -186,7 +193,7 @@ class Loader(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         # Only now, because a block refuses the state_dict that loading asks for.
         for name, layer in self.layers.items():
-            attach(self.hosts[name], layer)
+            attach(self.hosts[name], layer, self.parameters.pop(name))
         remark = f"{self.expanded} quantized dense layers were expanded to {model.dtype}"
         announce(self.layers.values(), remark if self.expanded else "")
         self.hosts, self.layers = {}, {}
@@ -208,17 +215,29 @@ def required_hosts(model: Any) -> dict[str, Any]:
     return hosts
 
 
+def _leave_empty(host: Any, device: torch.device) -> None:
+    """For the rest of loading, which would initialize or move parameters on the meta device."""
+    for name, old in list(host.named_parameters(recurse=False)):
+        new: Any = torch.nn.Parameter(torch.empty(0, dtype=old.dtype, device=device))
+        new._is_hf_initialized = True
+        setattr(host, name, new)
+
+
 @contextlib.contextmanager
 def _keeping_shapes(model: Any) -> Iterator[None]:
     """With a quantizer, transformers 5.17 takes any shape, even a router's for other experts."""
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     yield
     for name, tensor in model.state_dict().items():
-        if tensor.shape != shapes.get(name, tensor.shape):
-            raise ValueError(
-                f"size mismatch: {name} is {list(tensor.shape)} in the checkpoint, and "
-                f"{list(shapes[name])} in the config"
-            )
+        _expect_size(name, tensor, shapes.get(name, tensor.shape))
+
+
+def _expect_size(name: str, tensor: Tensor, configured: torch.Size) -> None:
+    if tensor.shape != configured:
+        raise ValueError(
+            f"size mismatch: {name} is {list(tensor.shape)} in the checkpoint, and "
+            f"{list(configured)} in the config"
+        )
 
 
 def _bytes_per_weight(quantization: str | None, stored: dict[str, Any] | None) -> float:
