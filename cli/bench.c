@@ -38,12 +38,12 @@ static bool measure_ceilings(session *s) {
     return true;
 }
 
-static bool begin(session *s, const moe_device *device) {
-    TRY(!s->options->csv || team_rank() > 0 || file_check(s->options->csv));
+static bool begin(session *s, const model *m) {
+    TRY(!s->options->csv || team_rank() > 0 || file_check(s->options->csv, m->checkpoint, NULL));
     s->csv = open_memstream(&s->csv_text, &s->csv_bytes);
     if (!s->csv)
         return FAIL("out of host memory for the results");
-    TRY(machine_open(&s->machine, device) && team_connect(&s->machine) && measure_ceilings(s));
+    TRY(machine_open(&s->machine, &m->device) && team_connect(&s->machine) && measure_ceilings(s));
     (void)fputs("shape,format,tokens,median_us,rel_err,experts_hit,device,kernel,entry,routing,"
                 "gb_per_s,tflop_per_s,ceiling_share\n",
                 s->csv);
@@ -127,7 +127,7 @@ static bool bench_model(session *s) {
     moe_verdict chosen;
     model m;
     s->cells = tokens->count;
-    const bool begun = model_open(&m, o) && model_selection(&m, &chosen) && begin(s, &m.device);
+    const bool begun = model_open(&m, o) && model_selection(&m, &chosen) && begin(s, &m);
     if (begun)
         bench_layer(s, &m, o->model, tokens);
     model_close(&m);
@@ -139,7 +139,7 @@ static bool bench_suite(session *s, const suite_layer *layers, int count) {
         s->cells += layers[i].tokens->count;
     for (int i = 0; i < count; i++) {
         model m;
-        TRY(model_from_desc(&m, &layers[i].desc, s->options) && (i > 0 || begin(s, &m.device)));
+        TRY(model_from_desc(&m, &layers[i].desc, s->options) && (i > 0 || begin(s, &m)));
         bench_layer(s, &m, layers[i].shape, layers[i].tokens);
     }
     return finish(s);

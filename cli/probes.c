@@ -180,13 +180,14 @@ bool probes_plant(const probes *p, const batch *b, uint32_t round) {
 
 #define FAULT(outcome, ...) ((void)snprintf((outcome)->fault, sizeof(outcome)->fault, __VA_ARGS__))
 
-/* Poison that is still there, or was read, can be in any row. The row count if there is none. */
-static int64_t first_nan_row(const batch *host) {
+/* Poison that is still there, or was read, and an overflow can be in any row. The row count if
+ * there is none. */
+static int64_t first_bad_row(const batch *host) {
     int64_t first = host->rows;
 #pragma omp parallel for reduction(min : first) if (host->rows > 64)
     for (int64_t row = 0; row < host->rows; row++)
         for (int64_t i = row * host->width; row < first && i < (row + 1) * host->width; i++)
-            if (isnan(element_get(host->output, host->dtype, i)))
+            if (!isfinite(element_get(host->output, host->dtype, i)))
                 first = row;
     return first;
 }
@@ -208,10 +209,10 @@ static void judge(const probes *p, const batch *host, uint32_t round, double tol
             FAULT(o, "row %lld has other %s than the reference", (long long)s->row,
                   isinf(error) ? "experts" : "routing weights");
     }
-    const int64_t nan_row = first_nan_row(host);
-    o->error = nan_row < host->rows ? NAN : relative(d);
-    if (nan_row < host->rows)
-        FAULT(o, "row %lld of the output holds NaN", (long long)nan_row);
+    const int64_t bad_row = first_bad_row(host);
+    o->error = bad_row < host->rows ? NAN : relative(d);
+    if (bad_row < host->rows)
+        FAULT(o, "row %lld of the output holds NaN or an infinity", (long long)bad_row);
     else if (!o->fault[0] && !(o->error <= tolerance))
         FAULT(o, "the error is above %g", tolerance);
 }

@@ -49,7 +49,7 @@ bool probes_make_room(probes *p, const model *tested, probe_plan plan);
 bool probes_plant(const probes *p, const batch *b, uint32_t round);
 
 typedef struct outcome {
-    double error;    /* relative L2 over the probes; NaN if any row of the output holds one */
+    double error;    /* relative L2 over the probes; NaN if any output is not finite */
     char fault[128]; /* empty if all is well */
 } outcome;
 

@@ -8,6 +8,7 @@
 #include "numbers.h"
 #include "team.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,6 +26,37 @@ typedef struct session {
     float *sum, *weights;
     int32_t *ids;
 } session;
+
+/* F32 needs the CPU. */
+static const char *wider_dtype(moe_dtype dtype) {
+    return dtype == MOE_F16 ? "--dtype bfloat16" : "--dtype float32 --device cpu";
+}
+
+/* Conversion may round a row, which moves it by at most 2^-8 of its length. It may not lose values
+ * beyond either end of the dtype's range. */
+static bool check_input_row(const session *s, const char *path, const void *given,
+                            moe_dtype given_dtype, int64_t row) {
+    const moe_desc *desc = &s->model.desc;
+    double lost = 0.0, whole = 0.0;
+    for (int32_t column = 0; column < desc->hidden_size; column++) {
+        const int64_t i = row * desc->hidden_size + column;
+        const double value = element_get(given, given_dtype, i);
+        const double kept = element_get(s->hidden, desc->dtype, i);
+        if (!isfinite(value))
+            return FAIL("%s: hidden_states[%lld, %d] is %g", path, (long long)row, column, value);
+        if (!isfinite(kept))
+            return FAIL("%s: hidden_states[%lld, %d] is %g, too large for the layer's dtype, %s: "
+                        "use %s",
+                        path, (long long)row, column, value, file_dtypes[desc->dtype],
+                        wider_dtype(desc->dtype));
+        lost += (kept - value) * (kept - value);
+        whole += value * value;
+    }
+    return lost <= 0x1p-16 * whole ||
+           FAIL("%s: the values in row %lld of hidden_states are too small for the layer's dtype, "
+                "%s: use %s",
+                path, (long long)row, file_dtypes[desc->dtype], wider_dtype(desc->dtype));
+}
 
 static bool take_input(session *s, const char *path, const moe_tensor *tensor) {
     const moe_desc *desc = &s->model.desc;
@@ -49,6 +81,8 @@ static bool take_input(session *s, const char *path, const moe_tensor *tensor) {
     TRY(s->ids = allocate(s->routing_bytes));
     TRY(s->weights = allocate(s->routing_bytes));
     convert(s->hidden, desc->dtype, tensor->data, (moe_dtype)dtype, s->elements);
+    for (int64_t row = 0; row < s->tokens; row++)
+        TRY(check_input_row(s, path, tensor->data, (moe_dtype)dtype, row));
     return true;
 }
 
@@ -103,6 +137,23 @@ static bool run_ranks(session *s, bool eager) {
     return true;
 }
 
+/* The input is finite by now. */
+static bool check_output(const session *s) {
+    const moe_desc *desc = &s->model.desc;
+    for (int64_t slot = 0; slot < s->tokens * desc->top_k; slot++)
+        if (!isfinite(s->weights[slot]))
+            return FAIL("the routing weights of row %lld are not finite: its logits overflowed",
+                        (long long)(slot / desc->top_k));
+    for (int64_t i = 0; i < s->elements; i++)
+        if (!isfinite(element_get(s->output, desc->dtype, i)))
+            return FAIL(
+                "row %lld of the output is not finite: a value overflowed %s%s, or a weight "
+                "is NaN or infinite",
+                (long long)(i / desc->hidden_size), file_dtypes[desc->dtype],
+                desc->dtype == MOE_F16 ? " (--dtype bfloat16 has more range)" : "");
+    return true;
+}
+
 /* The 4-byte tensors come first, so that all three are aligned. */
 static bool write_output(const session *s, const char *path) {
     const moe_desc *desc = &s->model.desc;
@@ -131,9 +182,10 @@ exit_status run_command(const options *o) {
     session s = {0};
     const bool writes = team_rank() == 0;
     const bool done = model_open(&s.model, o) && model_check_entry(&s.model, MOE_FROM_HIDDEN) &&
-                      read_input(&s, o->input) && (!writes || file_check(o->output)) &&
+                      read_input(&s, o->input) &&
+                      (!writes || file_check(o->output, s.model.checkpoint, o->input)) &&
                       machine_open(&s.machine, &s.model.device) && run_ranks(&s, o->eager) &&
-                      (!writes || write_output(&s, o->output));
+                      check_output(&s) && (!writes || write_output(&s, o->output));
     void *arrays[] = {s.hidden, s.output, s.sum, s.ids, s.weights};
     for (int i = 0; i < COUNT(arrays); i++)
         free(arrays[i]);

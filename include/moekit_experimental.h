@@ -36,6 +36,12 @@ MOE_API moe_status moe_tensorfile_find(const moe_tensorfile *file, const char *n
 /* NULL is allowed. */
 MOE_API void moe_tensorfile_close(moe_tensorfile *file);
 
+/* ---- Checkpoints ---- */
+
+/* Whether writing to `path` would change the checkpoint: it is one of its configs, indexes or
+ * weight files, under any name, or would become one. */
+MOE_API bool moe_checkpoint_includes(const moe_checkpoint *checkpoint, const char *path);
+
 /* ---- Reading quantized weights ----
  *
  * For a caller that has a model's config and tensors, but reads the files itself:

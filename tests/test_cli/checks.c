@@ -105,6 +105,8 @@ static void poison_in_a_row_without_a_probe_fails(void **state) {
     const batch *b = &((fixture *)*state)->batch;
     element_set(b->output, b->dtype, 2 * b->width - 1, NAN);
     assert_fault(*state, ROUND, "row 1 of the output holds NaN");
+    element_set(b->output, b->dtype, 2 * b->width - 1, -INFINITY);
+    assert_fault(*state, ROUND, "row 1 of the output holds NaN or an infinity");
 }
 
 static void wrong_routing_fails(void **state) {

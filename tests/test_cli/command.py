@@ -251,6 +251,75 @@ class Run(Case):
         self.source.unlink()
         self.assert_refused(str(self.source))
 
+    def test_input_that_the_dtype_cannot_hold(self):
+        for given, value, dtype, says in (
+            ("BF16", 70144, "float16", "[1, 0] is 70144, too large for the layer's dtype, F16"),
+            ("F32", -65520, "float16", "use --dtype bfloat16"),
+            ("F32", 3.4e38, "bfloat16", "use --dtype float32"),
+            ("BF16", 1e-7, "float16", "row 1 of hidden_states are too small"),
+            ("F16", math.inf, "float16", "[1, 0] is inf"),
+            ("F32", math.nan, "bfloat16", "[1, 0] is nan"),
+        ):
+            with self.subTest(says):
+                self.give(given, [2, H], [*HIDDEN[0], value, *[0] * (H - 1)])
+                self.assert_refused(says, "--dtype", dtype)
+
+    def test_rounding_zero_rows_and_a_few_tiny_values_are_no_loss(self):
+        rows = [[1 + 2**-8] * H, [0] * H, [1e-30, *HIDDEN[0][1:]]]
+        self.give("F32", [len(rows), H], flat(rows))
+        for dtype in ("bfloat16", "float16"):
+            self.run_block("--dtype", dtype)
+
+    def test_output_that_is_not_finite(self):
+        self.give("BF16", [2, H], HIDDEN[0] + [value * 2**14 for value in HIDDEN[1]])
+        for flags in ((), ("-tp", 2)):
+            self.assert_refused("row 1 of the output is not finite", "--dtype=half", *flags)
+        self.give("BF16", [1, H], [math.copysign(3e38, weight) for weight in WEIGHTS["gate"][0]])
+        self.assert_refused("of row 0 are not finite")
+
+    def test_no_input_is_replaced(self):
+        """As in the Hub's cache, the weights are a link to a file elsewhere."""
+        blob, linked, hard = (self.folder / name for name in ("blob", "linked", "hard"))
+        (self.model / "model.safetensors").rename(blob)
+        (self.model / "odd").symlink_to(blob)
+        index = self.model / "model.safetensors.index.json"
+        index.write_text(json.dumps({"weight_map": dict.fromkeys(tensors_of(WEIGHTS), "odd")}))
+        linked.symlink_to(self.model)
+        hard.hardlink_to(self.model / "config.json")
+        before = {path: path.read_bytes() for path in (*self.model.iterdir(), self.source)}
+        new = (linked / "model.safetensors", self.model / "hf_quant_config.json")
+        for self.output in (*self.model.iterdir(), blob, linked / "odd", hard, *new):
+            with self.subTest(self.output):
+                self.assert_refused("the checkpoint being read")
+                words = ("bench", self.model, "--device", DEVICE, "--csv", self.output)
+                self.moekit(*words, status=1, says="the checkpoint being read")
+        self.output = self.results / ".." / "in"
+        self.assert_refused("also the input")
+        self.assertEqual(
+            {path: path.read_bytes() for path in (*self.model.iterdir(), self.source)}, before
+        )
+        self.output = self.model / "output.safetensors"
+        self.run_block()
+        self.run_block()
+
+    def test_a_read_only_file_and_a_broken_link_stay(self):
+        self.output.write_text("old")
+        self.output.chmod(0o444)
+        self.run_block(status=1, says="read-only")
+        self.assertEqual(self.output.read_text(), "old")
+        for target, says in (("absent", "does not exist"), ("out", "cannot write")):
+            self.output.unlink()
+            self.output.symlink_to(target)
+            self.run_block(status=1, says=says)
+            self.assertEqual(
+                (os.listdir(self.results), os.readlink(self.output)), (["out"], target)
+            )
+
+    def test_a_name_of_the_greatest_length(self):
+        self.output = self.results / ("o" * os.pathconf(self.results, "PC_NAME_MAX"))
+        self.run_block()
+        self.assert_output(load(self.output)[1], HIDDEN)
+
     def test_missing_weights_leave_no_file_and_dummy_needs_none(self):
         (self.model / "model.safetensors").unlink()
         self.assert_refused("safetensors")
@@ -273,7 +342,7 @@ class Run(Case):
         self.assertEqual(self.output.stat().st_mode & 0o777, 0o600)
 
     def test_an_output_that_cannot_be_a_file(self):
-        for self.output in (self.results, self.results / "absent" / "out"):
+        for self.output in (self.results, self.results / "absent" / "out", f"{self.output}/"):
             self.assert_refused("cannot write")
 
     def test_a_link_is_followed(self):

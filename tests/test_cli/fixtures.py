@@ -169,4 +169,7 @@ def main():
     if DEVICE != "cpu" and not has_device():
         print("skipped: there is no GPU")
         sys.exit(77)
-    unittest.main(argv=sys.argv[:1] + sys.argv[3:])
+    result = unittest.main(argv=sys.argv[:1] + sys.argv[3:], exit=False).result
+    if result.testsRun == len(result.skipped):
+        sys.exit("no test ran")
+    sys.exit(not result.wasSuccessful())
