@@ -2,9 +2,12 @@
  * kernel see only the best one. */
 #include "cpu_test.h"
 #include "formats/window.h"
+#include "layer/layer.h"
 
 #include <fenv.h>
 #include <omp.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define INT(bits, ...)                                                                             \
     { .format = MOE_FORMAT_INT##bits, .group_size = __VA_ARGS__ }
@@ -217,6 +220,71 @@ static void callers_may_be_threads_of_a_team(void **state) {
     moe_layer_destroy(layer);
 }
 
+static void a_forked_child_runs_its_parents_layer(void **state) {
+    (void)state;
+    const int threads = omp_get_max_threads();
+    const moe_desc desc = whole_block(0);
+    omp_set_num_threads(3);
+    moe_layer *layer = create(&desc);
+    uint8_t *hidden = draw_hidden(&desc, BLOCK_TOKENS, 1);
+    uint8_t *before = forward(layer, &desc, hidden, BLOCK_TOKENS);
+    const pid_t child = fork();
+    if (child == 0)
+        alarm(60);
+    ASSERT_OK(moe_layer_load_dummy(layer, 1, NULL));
+    uint8_t *after = forward(layer, &desc, hidden, BLOCK_TOKENS);
+    const bool same =
+        !memcmp(before, after, BLOCK_TOKENS * row_bytes(&desc)) && omp_get_max_threads() == 3;
+    if (child == 0)
+        _exit(!same);
+    int status = -1;
+    CHECK(same && waitpid(child, &status, 0) == child && status == 0, "the child's status is %d",
+          status);
+    omp_set_num_threads(threads);
+    free(after);
+    free(before);
+    free(hidden);
+    moe_layer_destroy(layer);
+}
+
+static const moe_layer *staged_layer;
+
+static moe_status pack_staged(const moe_bank *bank, const moe_expert_views *views, uint8_t *packed,
+                              void *stream) {
+    for (int m = 0; m < MOE_MATRICES; m++)
+        assert_true((uintptr_t)views->matrix[m].data - (uintptr_t)staged_layer->staging <
+                    staged_layer->staging_bytes);
+    return moe_cpu_pack(bank, views, packed, stream);
+}
+
+/* For a GPU, only a shard's own rows are copied. Here the CPU's packer is given such a copy. */
+static void staged_rows_pack_as_the_whole_matrix_does(void **state) {
+    (void)state;
+    enum { SIZE = 136 };
+    moe_desc desc = cpu_layer(SIZE, SIZE, 1, 1);
+    desc.dtype = MOE_BF16;
+    desc.tp_size = 2;
+    desc.tp_rank = 1;
+    uint8_t *values = draw_hidden(&desc, SIZE, SIZE), *outputs[2];
+    moe_matrix matrix = MOE_MATRIX_INIT;
+    matrix.data = values;
+    for (int staged = 0; staged < 2; staged++) {
+        moe_layer *layer = create(&desc);
+        moe_backend backend = *layer->chosen.backend;
+        backend.on_gpu = staged;
+        backend.pack = staged ? pack_staged : backend.pack;
+        layer->chosen.backend = &backend;
+        staged_layer = layer;
+        ASSERT_OK(moe_layer_set_expert(layer, 0, &matrix, &matrix, &matrix, NULL));
+        outputs[staged] = forward(layer, &desc, values, 2);
+        moe_layer_destroy(layer);
+    }
+    expect_same(&desc, outputs[1], 2, outputs[0], 2);
+    free(outputs[0]);
+    free(outputs[1]);
+    free(values);
+}
+
 /* Rounding to integers must neither hide a NaN nor make one from a row of zeros. */
 static void odd_rows_keep_to_themselves(void **state) {
     (void)state;
@@ -294,6 +362,8 @@ int main(void) {
         cmocka_unit_test(bits_depend_on_neither_threads_nor_batch),
         cmocka_unit_test(threads_round_as_the_caller_does),
         cmocka_unit_test(callers_may_be_threads_of_a_team),
+        cmocka_unit_test(a_forked_child_runs_its_parents_layer),
+        cmocka_unit_test(staged_rows_pack_as_the_whole_matrix_does),
         cmocka_unit_test(odd_rows_keep_to_themselves),
         cmocka_unit_test(weights_keep_their_stored_width),
         cmocka_unit_test(auto_picks_it_and_precision_8_is_met_or_refused),

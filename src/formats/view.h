@@ -24,6 +24,7 @@ typedef struct moe_view {
     /* The stored arrays, as in moe_matrix. Without data, the weights follow from `dummy`. */
     moe_layout layout;
     int32_t stored_rows, stored_cols, row_offset, row_step;
+    int32_t data_row; /* for MOE_LAYOUT_ROWS: the stored row with which `data` begins */
     const void *data, *scales, *zeros, *bias;
     moe_dtype dtype, scale_dtype, bias_dtype;
     moe_dummy dummy;
@@ -79,7 +80,8 @@ MOE_INLINE uint32_t moe_view_code(const moe_view *v, int32_t n, int32_t k) {
     if (!v->data)
         return moe_dummy_code(v->dummy, &v->format, row, col);
     if (v->layout == MOE_LAYOUT_ROWS)
-        return moe_line_code(v->data, row * moe_line_bytes(&v->format, v->stored_cols), bits, col);
+        return moe_line_code(
+            v->data, (row - v->data_row) * moe_line_bytes(&v->format, v->stored_cols), bits, col);
     if (v->layout == MOE_LAYOUT_GPTQ || v->layout == MOE_LAYOUT_GPTQ_V2)
         return moe_column_code(v->data, v->stored_rows, bits, row, col);
     return moe_line_code(v->data, col * moe_line_bytes(&v->format, v->stored_rows), bits,

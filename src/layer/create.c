@@ -1,5 +1,6 @@
 /* A layer's life, and the map of its memory. */
 #include "core/error.h"
+#include "core/threads.h"
 #include "layer/layer.h"
 
 #include <float.h>
@@ -118,6 +119,8 @@ moe_status moe_layer_from(const moe_selection *selection, void *memory, size_t b
                           moe_layer **layer) {
     const moe_memory_ops *ops = NULL;
     MOE_TRY(moe_device_memory(&selection->model.device, &ops));
+    if (!selection->model.device.arch)
+        moe_threads_survive_fork();
     moe_layer *made = calloc(1, sizeof *made);
     if (!made)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a layer");

@@ -9,7 +9,7 @@ typedef struct stager {
     moe_arena arena; /* without a base, nothing is copied or changed */
 } stager;
 
-/* Copies bytes `first` to `end` of an array, and points `array` so that they keep their offsets. */
+/* Copies bytes `first` to `end` of an array, and points `array` at the copy. */
 static moe_status stage(stager *s, const void **array, size_t first, size_t end) {
     if (!*array || first == end)
         return MOE_OK;
@@ -17,7 +17,7 @@ static moe_status stage(stager *s, const void **array, size_t first, size_t end)
     if (!copy)
         return MOE_OK;
     MOE_TRY(s->layer->ops->copy(copy, (const uint8_t *)*array + first, end - first, s->stream));
-    *array = copy - first;
+    *array = copy;
     return MOE_OK;
 }
 
@@ -28,6 +28,7 @@ static moe_status stage_view(stager *s, moe_view *view) {
         const size_t line = (size_t)moe_line_bytes(&view->format, view->stored_cols);
         first = (size_t)moe_view_stored_row(view, 0) * line;
         end = (size_t)(moe_view_stored_row(view, view->rows - 1) + 1) * line;
+        view->data_row = s->arena.base ? moe_view_stored_row(view, 0) : 0;
     }
     MOE_TRY(stage(s, &view->data, first, end));
     MOE_TRY(stage(s, &view->scales, 0, sizes.scales));

@@ -32,7 +32,8 @@ INLINE void read_lines(const moe_view *view, int bits, int32_t row, int32_t firs
     const uint8_t *start = (const uint8_t *)view->data + (view->first_col + first) * bits / 8;
     for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++) {
         uint8_t bytes[MOE_CPU_BLOCK * 2];
-        memcpy(bytes, start + moe_view_stored_row(view, row + i) * line, MOE_CPU_BLOCK * bits / 8);
+        memcpy(bytes, start + (moe_view_stored_row(view, row + i) - view->data_row) * line,
+               MOE_CPU_BLOCK * bits / 8);
         _Pragma("GCC unroll 32") for (int32_t k = 0; k < MOE_CPU_BLOCK; k++) {
             codes[i][k] = moe_line_code(bytes, 0, bits, k);
         }
