@@ -3,7 +3,7 @@
 #   make             the libraries and build/moekit
 #   make run         build, then time and check one real model's layer on the best device
 #   make test        all tests; those that need a GPU are skipped without one
-#   make test-gpu    only those
+#   make test-gpu    only those; fails without a GPU
 #   make test-python the Python package's quick tests; test-python-all adds the slow ones
 #   make test-checkpoints  the checkpoint reader against transformers and compressed-tensors
 #   make test-sanitized    the C tests on the CPU, under ASan and UBSan
@@ -50,7 +50,9 @@ endif
 test: tests-built
 	@$(ctest)
 
+# The tests themselves are skipped where the command finds no GPU.
 test-gpu: tests-built
+	@$(BUILD)/moekit explain examples/qwen3-30b-a3b --device cuda >/dev/null
 	@$(ctest) --label-regex gpu
 
 test-python: all

@@ -54,7 +54,7 @@ static void offsets_beyond_32_bits(void) {
                                        {MOE_FORMAT_BF16, 128, 2560, 8, 65536},
                                        {MOE_FORMAT_FP8_BLOCK, 128, 2560, 8, 110000}};
     device_block block = {0};
-    for (int i = 0; on_gpu() && i < MOE_COUNT(cases); i++) {
+    for (int i = 0; i < MOE_COUNT(cases); i++) {
         const moe_desc desc = layer_of(cases[i][0], cases[i][1], cases[i][2], cases[i][3], 8);
         const int64_t tokens = cases[i][4];
         pool p = pool_create(&desc, PERIOD);
@@ -115,7 +115,8 @@ static void kernels_hand_over_as_explained(void) {
             moe_verdict v = MOE_VERDICT_INIT;
             if (succeeded(moe_explain(&whole, suite_device(), k, &v)) && v.selected)
                 EXPECT(moe_layer_kernel(w.layer, MOE_FROM_HIDDEN, v.min_tokens) == v.name &&
-                           moe_layer_kernel(w.layer, MOE_FROM_LOGITS, v.max_tokens) == v.name,
+                           moe_layer_kernel(w.layer, MOE_FROM_LOGITS,
+                                            moe_min(v.max_tokens, 1LL << 40)) == v.name,
                        "%s does not serve its token counts", v.name);
         }
         if (load_dummy(w.layer))
@@ -127,7 +128,7 @@ static void kernels_hand_over_as_explained(void) {
 int main(int argc, char **argv) {
     static const suite_test tests[] = {
         SUITE_TEST(first_calls_need_no_warm_up), /* first, while nothing has run */
-        SUITE_TEST(more_rows_than_a_grid_has),      SUITE_TEST(offsets_beyond_32_bits),
+        SUITE_TEST(more_rows_than_a_grid_has),      SUITE_TEST_FOR(ON_GPU, offsets_beyond_32_bits),
         SUITE_TEST(all_tokens_on_the_same_experts), SUITE_TEST(kernels_hand_over_as_explained),
     };
     return suite_main(argc, argv, tests, MOE_COUNT(tests));

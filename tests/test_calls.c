@@ -210,6 +210,10 @@ static void null_handles(void **state) {
     ASSERT_REFUSED(moe_layer_set_expert(NULL, 0, NULL, NULL, NULL, NULL), MOE_INVALID,
                    "layer is NULL");
     assert_true(!moe_layer_holds(NULL, 0) && !moe_layer_kernel(NULL, MOE_FROM_IDS, 1));
+    assert_non_null(moe_layer_kernel(f.layer, MOE_FROM_IDS, 0));
+    assert_null(moe_layer_kernel(f.layer, MOE_FROM_IDS, -1));
+    assert_null(moe_layer_kernel(f.layer, MOE_FROM_IDS, (1LL << 40) + 1));
+    assert_non_null(strstr(moe_last_error(), "outside 0 to 2^40"));
     assert_true(!moe_layer_holds(f.layer, INT32_MIN) && !moe_layer_holds(f.layer, E));
     assert_true(moe_workspace_size(NULL, 1) == 0 && moe_workspace_size(f.layer, 0) == 0);
     moe_layer_destroy(NULL);

@@ -120,7 +120,7 @@ static void shared_like_the_routed(void) {
  * single block, which then finishes more tiles than a warp has lanes. The other's stagers add up
  * many parts, so its consumers' loads queue behind theirs while the ring is refilled from L2. */
 static void lopsided_shared(void) {
-    for (int small = 0; on_gpu() && small < 2; small++) {
+    for (int small = 0; small < 2; small++) {
         moe_desc desc = plain_layer(33 * 256, small ? 2560 : 64, 1, 1);
         desc.weights = encodings[small ? MOE_FORMAT_BF16 : MOE_FORMAT_MXFP4];
         add_shared(&desc, small ? 64 : 2560, small ? MOE_FORMAT_MXFP4 : MOE_FORMAT_BF16, small);
@@ -172,7 +172,7 @@ static void without_a_router(void) {
 }
 
 static void f32_on_the_cpu(void) {
-    for (int e = 0; !on_gpu() && e < MAIN_ENCODINGS; e++) {
+    for (int e = 0; e < MAIN_ENCODINGS; e++) {
         moe_desc desc = encoded_layer(136, 72, e, false);
         desc.dtype = MOE_F32;
         add_shared(&desc, 40, e, true);
@@ -242,7 +242,7 @@ static void rows_per_expert(void) {
 static void experts_of_many_tiles(void) {
     static const int32_t shapes[][2] = {{768, 640}, {1024, 512}, {640, 1024}, {512, 320}};
     static const int formats[] = {MOE_FORMAT_BF16, MOE_FORMAT_FP8_BLOCK, MOE_FORMAT_FP8_TENSOR};
-    for (int i = 0; on_gpu() && i < MOE_COUNT(shapes) * MOE_COUNT(formats); i++) {
+    for (int i = 0; i < MOE_COUNT(shapes) * MOE_COUNT(formats); i++) {
         moe_desc desc = encoded_layer(shapes[i % 4][0], shapes[i % 4][1], formats[i / 4], false);
         desc.num_experts = 7;
         desc.activation = i % 5 == 4 ? MOE_RELU2 : MOE_SWIGLU;
@@ -354,14 +354,14 @@ int main(int argc, char **argv) {
         SUITE_TEST(weight_on_input),
         SUITE_TEST(shared_experts),
         SUITE_TEST(shared_like_the_routed),
-        SUITE_TEST(lopsided_shared),
+        SUITE_TEST_FOR(ON_GPU, lopsided_shared),
         SUITE_TEST(shared_limit_and_scaling),
         SUITE_TEST(identity_experts),
         SUITE_TEST(without_a_router),
-        SUITE_TEST(f32_on_the_cpu),
+        SUITE_TEST_FOR(ON_CPU, f32_on_the_cpu),
         SUITE_TEST(many_experts),
         SUITE_TEST(rows_per_expert),
-        SUITE_TEST(experts_of_many_tiles),
+        SUITE_TEST_FOR(ON_GPU, experts_of_many_tiles),
         SUITE_TEST(one_shard),
         SUITE_TEST(shards_sum_to_the_whole),
         SUITE_TEST(capped_workspace),

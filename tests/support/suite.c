@@ -215,10 +215,16 @@ static void run_one(void **test) {
     state->cases_done = index == state->test ? state->cases_done : 0;
     state->cases_seen = 0;
     state->test = index;
+    if (all_tests[index].runs == (on_gpu() ? ON_CPU : ON_GPU))
+        skip();
     all_tests[index].run();
     printf("             %d cases, %.2f s\n", state->cases_seen, omp_get_wtime() - start);
     if (state->failures > before)
         fail_msg("%d cases failed", state->failures - before);
+    if (!state->cases_seen && (*kernel_filter || *case_filter))
+        skip();
+    if (!state->cases_seen)
+        fail_msg("no case ran");
 }
 
 static int tidy_up(void **test) {

@@ -21,10 +21,14 @@
 typedef struct suite_test {
     const char *name;
     void (*run)(void);
+    enum { ON_ANY_DEVICE, ON_GPU, ON_CPU } runs;
 } suite_test;
 
-#define SUITE_TEST(function)                                                                       \
-    { #function, function }
+/* A test that runs no case fails, unless it is for another kind of device or the arguments leave
+ * its cases out. It is then reported as skipped. */
+#define SUITE_TEST_FOR(runs, function)                                                             \
+    { #function, function, runs }
+#define SUITE_TEST(function) SUITE_TEST_FOR(ON_ANY_DEVICE, function)
 
 /* The program's exit status: 77 if the device is a GPU and there is none. */
 int suite_main(int argc, char **argv, const suite_test *tests, int count);
