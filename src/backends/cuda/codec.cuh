@@ -16,8 +16,8 @@ namespace moe {
 template <class H>
 struct Dense {
     using Half = H;
-    static constexpr bool expands = false, fp8 = false, wide = false;
-    static constexpr int step_bytes = MOE_PAIR_ROWS * MOE_STEP_BYTES;
+    static constexpr bool expands = false, fp8 = false, split_scale = false;
+    static constexpr int step_bytes = MOE_WARPGROUP_ROWS * MOE_STEP_BYTES;
 };
 
 struct Fp8 : Dense<BF16> {
@@ -27,8 +27,9 @@ struct Fp8 : Dense<BF16> {
 template <class H, int Bits>
 struct Expanding {
     using Half = H;
-    static constexpr bool expands = true, fp8 = false, wide = false, bf16 = H::dtype == MOE_BF16;
-    static constexpr int step_bytes = MOE_PAIR_ROWS * 64 * Bits / 8;
+    static constexpr bool expands = true, fp8 = false, split_scale = false,
+                          bf16 = H::dtype == MOE_BF16;
+    static constexpr int step_bytes = MOE_WARPGROUP_ROWS * 64 * Bits / 8;
 
     struct Codes {
         uint32_t words[2][Bits]; // by block
@@ -56,8 +57,8 @@ struct Expanding {
 };
 
 // Scales that change at most once within a step, each register holding a block's two rows. Unless
-// Wide, the record cannot be MOE_RECORD_WIDE.
-template <class H, bool Wide>
+// SplitScale, the record cannot be MOE_RECORD_SPLIT_SCALE.
+template <class H, bool SplitScale>
 struct HalfStepScales {
     uint32_t high[2][2], low[2][2]; // [block][half of the step]
 
@@ -69,14 +70,14 @@ struct HalfStepScales {
     MOE_DEVICE void load(const moe_gpu_layout &layout, uint32_t split, int quad, int part) {
         const uint2 first = load_shared_2(split + quad * 8);
         high[0][part] = first.x, high[1][part] = first.y;
-        if (Wide && layout.record == MOE_RECORD_WIDE) {
+        if (SplitScale && layout.record == MOE_RECORD_SPLIT_SCALE) {
             const uint2 second = load_shared_2(split + MOE_HALF_TABLE + quad * 8);
             low[0][part] = second.x, low[1][part] = second.y;
         }
     }
     MOE_DEVICE uint32_t apply(uint32_t values, int block, int j, int r) const {
-        return Wide ? H::scaled(values, high[block][j / 2], low[block][j / 2], r % 2)
-                    : H::times(values, high[block][j / 2], r % 2);
+        return SplitScale ? H::scaled(values, high[block][j / 2], low[block][j / 2], r % 2)
+                          : H::times(values, high[block][j / 2], r % 2);
     }
 };
 
@@ -85,7 +86,7 @@ MOE_DEVICE uint32_t half_step(const moe_gpu_layout &layout, uint32_t record, int
     return record + part * (layout.record_bytes - layout.split_bytes);
 }
 
-enum class Offsets { symmetric, stored, stored_and_wide };
+enum class Offsets { symmetric, stored, stored_and_split };
 
 // The low byte of a 16-bit float counts in steps of its smallest subnormal, so a mask alone makes
 // floats of codes, and the scale brings them back up. Register r of an 8-bit word is bytes r and
@@ -94,9 +95,9 @@ enum class Offsets { symmetric, stored, stored_and_wide };
 template <class H, int Bits, Offsets Kind>
 struct Integer : Expanding<H, Bits> {
     using Base = Expanding<H, Bits>;
-    static constexpr bool wide = Kind == Offsets::stored_and_wide;
+    static constexpr bool split_scale = Kind == Offsets::stored_and_split;
     static constexpr uint32_t middle = Bits == 4 ? 0x00800008 : 0x00800080, minus = 0x80008000;
-    HalfStepScales<H, wide> scales;
+    HalfStepScales<H, split_scale> scales;
     // Zero points, or if symmetric, minus their product with the scales. That is exact, since they
     // are powers of two, so one fused multiply-add rounds as a subtraction and a product would.
     uint32_t offsets[2][2];
@@ -144,8 +145,8 @@ struct Integer : Expanding<H, Bits> {
 template <class H>
 struct E4m3 : Expanding<H, 8> {
     using Base = Expanding<H, 8>;
-    static constexpr bool wide = true;
-    HalfStepScales<H, wide> scales;
+    static constexpr bool split_scale = true;
+    HalfStepScales<H, split_scale> scales;
 
     MOE_DEVICE E4m3() { scales.fill(Base::byte_scales(0xf0f0f0f0, 0)); }
 
@@ -215,8 +216,8 @@ constexpr auto codec_tag() {
         return static_cast<Integer<H, 4, Offsets::symmetric> *>(nullptr);
     else if constexpr (C == MOE_CODEC_INT4_ZEROS)
         return static_cast<Integer<H, 4, Offsets::stored> *>(nullptr);
-    else if constexpr (C == MOE_CODEC_INT4_WIDE || C == MOE_CODEC_INT8)
-        return static_cast<Integer<H, C == MOE_CODEC_INT8 ? 8 : 4, Offsets::stored_and_wide> *>(
+    else if constexpr (C == MOE_CODEC_INT4_SPLIT_SCALE || C == MOE_CODEC_INT8)
+        return static_cast<Integer<H, C == MOE_CODEC_INT8 ? 8 : 4, Offsets::stored_and_split> *>(
             nullptr);
     else if constexpr (C == MOE_CODEC_E4M3)
         return static_cast<E4m3<H> *>(nullptr);

@@ -6,12 +6,12 @@ namespace {
 
 constexpr int batch = 8;
 
-MOE_DEVICE Halves<8> load_y(const uint8_t *y, int64_t row, int row_bytes, int col) {
+MOE_DEVICE Vec16<8> load_y(const uint8_t *y, int64_t row, int row_bytes, int col) {
     const uint4 v = __ldcs(reinterpret_cast<const uint4 *>(y + row * row_bytes) + col / 8);
     return {{v.x, v.y, v.z, v.w}};
 }
 
-MOE_DEVICE void add(float (&sums)[8], const Halves<8> &y, moe_dtype dtype, float weight) {
+MOE_DEVICE void add(float (&sums)[8], const Vec16<8> &y, moe_dtype dtype, float weight) {
     float values[8];
     y.unpack(dtype, values);
 #pragma unroll
@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS)
     const bool held = p.y && lane < k && token < p.states.tokens, inside = col < p.states.width;
     const int own_row = held ? __ldcg(p.slots.row + token * k + lane) : -1;
     const float own_weight = held && p.weighted ? __ldcg(p.slots.weight + token * k + lane) : 1.0f;
-    let_successor_start();
-    wait_for_predecessor();
+    pdl_launch_dependents();
+    pdl_wait();
     for (int e = threadIdx.x; blockIdx.x == 0 && e < p.experts; e += MOE_HELPER_THREADS)
         p.counters->rows[e][0] = 0;
     if (token >= p.states.tokens)
@@ -50,12 +50,12 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS)
 
     float sums[8] = {};
     for (int first = 0; first < k; first += batch) {
-        Halves<8> y[batch];
+        Vec16<8> y[batch];
         int rows[batch];
 #pragma unroll
         for (int j = 0; j < batch; j++) {
             rows[j] = __shfl_sync(all_lanes, own_row, first + j);
-            y[j] = rows[j] >= 0 && inside ? load_y(p.y, rows[j], p.y_bytes, col) : Halves<8>{};
+            y[j] = rows[j] >= 0 && inside ? load_y(p.y, rows[j], p.y_bytes, col) : Vec16<8>{};
         }
 #pragma unroll
         for (int j = 0; j < batch; j++) {
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS)
         add(sums, load_y(p.shared_y, token, p.y_bytes, col), p.shared_dtype,
             shared_weight(p.gate_logits, token));
     store_columns(p.states.output, token, p.states.width, col,
-                  Halves<8>::pack(p.states.dtype, sums));
+                  Vec16<8>::pack(p.states.dtype, sums));
     if (p.discards)
         discard_rows(p, own_row, col - lane * 8);
 }

@@ -13,7 +13,7 @@ MOE_DEVICE void convert(const moe_gpu_bank &bank, const moe_states &states, int 
     const moe_gpu_layout &layout = bank.layout;
     const int cols = layout.gemm[MOE_GEMM_UP].steps * moe_step_cols(layout.codec);
     const float fixed = static_scale(bank, expert, MOE_GEMM_UP);
-    Halves<8> loaded[pieces];
+    Vec16<8> loaded[pieces];
     const auto load = [&](const uint16_t *order) {
 #pragma unroll
         for (int i = 0; i < pieces; i++)
@@ -35,7 +35,7 @@ MOE_DEVICE void convert(const moe_gpu_bank &bank, const moe_states &states, int 
             value *= factor;
         if (layout.codec != MOE_CODEC_FP8) {
             if (col < cols)
-                reinterpret_cast<Halves<8> *>(to)[col / 8] = Halves<8>::pack(layout.half, values);
+                reinterpret_cast<Vec16<8> *>(to)[col / 8] = Vec16<8>::pack(layout.half, values);
             continue;
         }
         const float scale = input_scale(values, fixed), inverse = __frcp_rn(scale);

@@ -5,6 +5,22 @@
 // while the second's weights already fill the ring. Chunks of the first are claimed by ticket, so
 // that wait is safe even when some blocks are not resident. The block that stores a tile's last
 // part writes its output.
+//
+//   warps   role        work
+//   0-7     consumers   route a token each, multiply, store partial sums, and write the output
+//   8       producer    forms the groups, posts chunks on the queue, and loads their weights
+//   9-15    stagers     write hidden states or activations into the stages, in turn
+//
+//   barrier             arrivals                   awaited by
+//   landed full         producer's copies          the stage's stager; the producer, to pace itself
+//   ring full           the stage's stager         consumers
+//   ring empty          consumers                  producer, the stage's stager
+//   queue posted        producer                   all others
+//   queue retired       consumers, stagers         producer
+//   named barrier 1     consumers                  consumers
+//   named barrier 2     stagers                    stagers, until the first product is whole
+//
+// Shared memory is the ring's stages (moe_ring_shape), then Control. Routing borrows the stages.
 #pragma once
 
 #include "backends/cuda/decode_stager.cuh"
@@ -14,13 +30,13 @@ namespace moe {
 namespace decoding {
 
 // The warps after the consumers.
-enum { deciding_warp = consumer_warps, first_stager };
+enum { producer_warp = consumer_warps, first_stager };
 constexpr int stagers = MOE_DECODE_STAGERS;
 static_assert(MOE_DECODE_THREADS == 32 * (first_stager + stagers));
 static_assert(MOE_DECODE_TOKENS <= consumer_warps, "a consumer warp routes each token");
 
 struct Control {
-    // Weights land on barriers of their own, which lets the deciding warp pace them. A stage's
+    // Weights land on barriers of their own, which lets the producer warp pace them. A stage's
     // stager waits for them before it marks the stage full.
     RingBarriers ring, landed;
     Queue<Chunk> queue;
@@ -31,13 +47,14 @@ static_assert(sizeof(Control) <= MOE_DECODE_CONTROL);
 constexpr uint32_t landing = sizeof(RingBarriers);
 
 template <class Engine>
-MOE_DEVICE void decide(const moe_decode_params &p, Ring ring, Control &control, uint32_t ticket) {
+MOE_DEVICE void schedule_and_load_weights(const moe_decode_params &p, Ring ring, Control &control,
+                                          uint32_t ticket) {
     const int groups = control.groups.form(p.states.tokens, p.choice.ids);
     // More in flight would only queue in the memory system, ahead of everything that is urgent.
     Ring oldest = ring;
     int sent = 0;
     const auto pace = [&](int) {
-        if (sent >= p.ring.stages) // the first lap is free, and was fenced after routing
+        if (sent >= p.ring.stages) // an unused stage needs no wait, and was fenced after routing
             ring.wait_empty_for<Engine>();
         if (sent++ >= p.in_flight) {
             barrier_wait(oldest.full() + landing, oldest.parity);
@@ -94,7 +111,7 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
                     continue;
                 stage_step<Codec>(p, control.groups, s.gemm, group, step, ring, up, wait_for_ups);
                 if constexpr (Codec::fp8)
-                    Engine::order_with_engine();
+                    Engine::fence_async_proxy();
                 barrier_sleep(ring.full() + landing, ring.parity);
                 barrier_arrive_warp(ring.full());
             }
@@ -119,7 +136,7 @@ MOE_DEVICE void write_output(const moe_decode_params &p, int tile, Division::Par
             partial.load_heads(token, tile, quad, sum);
         partial.add_tails<1, 17>(token, quad, parts, sum);
         if (p.addend) {
-            wait_for_predecessor();
+            pdl_wait();
             more = __ldcg(reinterpret_cast<const float4 *>(p.addend) + index);
         }
         const float values[4] = {sum->x + more.x, sum->y + more.y, sum->z + more.z,
@@ -128,7 +145,7 @@ MOE_DEVICE void write_output(const moe_decode_params &p, int tile, Division::Par
             reinterpret_cast<float4 *>(p.sums)[index] = *sum;
         else
             store_columns(p.states.output, token, p.states.width, col,
-                          Halves<4>::pack(p.states.dtype, values));
+                          Vec16<4>::pack(p.states.dtype, values));
     }
 }
 
@@ -177,7 +194,7 @@ MOE_DEVICE void finish_tiles(const moe_decode_params &p, Control &control, const
 template <class Engine, class Codec>
 MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, const Groups &groups,
                               const Division &division, int chunk) {
-    const Seat seat;
+    const ConsumerCoord coord;
     const PartialSums partial = {p, int(division.gemm)};
     const bool up = division.gemm == MOE_GEMM_UP;
     bool starts_sum = division.begin(chunk) % max(1U, division.sum_steps()) == 0;
@@ -185,10 +202,10 @@ MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, const Grou
     division.for_segments(chunk, [&](int group, const Segment &s, bool last) {
         float sums[2][4] = {};
         if constexpr (Codec::fp8)
-            Engine::template multiply<Codec, 8>(ring, p.bank.layout, seat, s, false, sums);
+            Engine::template multiply<Codec, 8>(ring, p.bank.layout, coord, s, false, sums);
         else
-            multiply_narrow<Codec, 8>(ring, p.bank.layout, seat, s, sums);
-        RowTerms terms(ring, p.bank.layout, seat.pair, seat.quad());
+            multiply_small_n<Codec, 8>(ring, p.bank.layout, coord, s, sums);
+        RowTerms terms(ring, p.bank.layout, coord.warpgroup, coord.quad());
         ring.release_previous();
 #pragma unroll
         for (float &bias : terms.bias)
@@ -196,7 +213,7 @@ MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, const Grou
         const bool stores = up || last || group + 1 == division.groups;
 #pragma unroll
         for (int c = 0; c < 2; c++) {
-            const int token = 2 * seat.column() + c, position = groups.position[group][token] - 1;
+            const int token = 2 * coord.column() + c, position = groups.position[group][token] - 1;
             float *total = totals[c];
             // Other tokens' columns hold stale memory, so they are skipped, not weighted by zero.
             if (position >= 0) {
@@ -210,7 +227,8 @@ MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, const Grou
             if (stores && (up ? position >= 0 : token < p.states.tokens)) {
                 const int owner = up ? token * p.positions + position : token;
                 float4 *to = starts_sum ? partial.head(owner, s.tile) : partial.tail(chunk, token);
-                to[seat.pair * MOE_QUADS + seat.quad()] = {total[0], total[1], total[2], total[3]};
+                to[coord.warpgroup * MOE_QUADS + coord.quad()] = {total[0], total[1], total[2],
+                                                                  total[3]};
                 total[0] = total[1] = total[2] = total[3] = 0.0f;
             }
         }
@@ -274,7 +292,7 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
     const Ring ring(p.ring, memory, control.ring);
     const int warp = warp_id();
     if (!p.leads)
-        let_successor_start();
+        pdl_launch_dependents();
     prefetch_inputs(p);
     if (warp == first_stager && p.prefetch.bytes)
         Engine::prefetch(p.prefetch.first + blockIdx.x * p.prefetch.stride, p.prefetch.bytes);
@@ -282,15 +300,15 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
     control.landed.init(p.ring.stages, Engine::fetch_arrivals);
     control.queue.init(consumer_warps + stagers);
     control.groups.clear();
-    Engine::order_with_engine();
+    Engine::fence_async_proxy();
     if (!p.follows)
-        wait_for_predecessor();
+        pdl_wait();
     if (p.leads)
-        let_successor_start();
+        pdl_launch_dependents();
 
     uint32_t ticket = 0;
     int id = -1;
-    if (threadIdx.x == 32 * decoding::deciding_warp)
+    if (threadIdx.x == 32 * decoding::producer_warp)
         ticket = take_ticket(p.counters->ticket);
     if (warp < p.states.tokens) {
         // The ring is free until the experts are known.
@@ -301,14 +319,14 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
                             : local_expert(id, p.bank.first_expert, p.bank.experts);
         if (p.bank.weight_on_input)
             weigh(p, control.groups, id);
-        Engine::order_with_engine();
+        Engine::fence_async_proxy();
     }
     __syncthreads();
 
     if (warp < consumer_warps)
         decoding::consume<Engine, Codec>(p, ring, control, id);
-    else if (warp == decoding::deciding_warp)
-        decoding::decide<Engine>(p, ring, control, ticket);
+    else if (warp == decoding::producer_warp)
+        decoding::schedule_and_load_weights<Engine>(p, ring, control, ticket);
     else
         stage_tokens<Engine, Codec>(p, ring, control, warp - first_stager);
 }

@@ -20,12 +20,12 @@ class Stager {
     const bool gated = p.bank.layout.gated;
     // An ungated tile has four columns to a quad, so half of those that a lane loads go unused.
     const int quad = gated ? col / 2 : col / 4, tile = quad / 64;
-    const bool exists = quad / MOE_QUADS < p.bank.layout.gemm[MOE_GEMM_UP].pairs;
+    const bool exists = quad / MOE_QUADS < p.bank.layout.gemm[MOE_GEMM_UP].warpgroup_tiles;
 
     MOE_DEVICE int position(int token) const { return groups.position[group][token] - 1; }
 
     MOE_DEVICE void load_inputs(int token, float (&values)[count]) const {
-        Halves<vector> loaded[count / vector];
+        Vec16<vector> loaded[count / vector];
 #pragma unroll
         for (int i = 0; i < count / vector; i++)
             loaded[i] =

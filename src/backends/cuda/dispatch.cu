@@ -8,8 +8,8 @@ namespace moe {
 namespace {
 
 constexpr int threads = MOE_HELPER_THREADS, warps = threads / 32;
-// Token tiles in a team run side by side on the same weights, while their rows stay in L2.
-constexpr int largest_team = 8;
+// Token tiles in a raster group run side by side on the same weights, while their rows stay in L2.
+constexpr int largest_raster_group = 8;
 
 // Running totals by expert; entry `experts` is the sum.
 struct Starts {
@@ -79,10 +79,10 @@ MOE_DEVICE moe_token_tile make_tile(const moe_dispatch_params &p, const Starts &
                : n == tiles - 1 ? max(n * each, rows - p.rows.tile_rows)
                                 : n * each;
     };
-    const int rank = nth % largest_team;
+    const int rank = nth % largest_raster_group;
     return {expert, starts.rows[expert] + start(nth), start(nth + 1) - start(nth),
             static_cast<int16_t>(rank),
-            static_cast<int16_t>(min(largest_team, tiles - nth + rank))};
+            static_cast<int16_t>(min(largest_raster_group, tiles - nth + rank))};
 }
 
 struct Slot {
@@ -122,7 +122,7 @@ MOE_DEVICE void place_slot(const moe_dispatch_params &p, const Starts &starts, i
 MOE_DEVICE void convert_slots(const moe_dispatch_params &p, const Starts &starts, int token,
                               int part, int parts) {
     // Act-order reads a row's columns at random, which shared memory serves many times faster.
-    extern __shared__ __align__(16) Halves<8> cached[];
+    extern __shared__ __align__(16) Vec16<8> cached[];
     moe_states source = p.states;
     source.hidden = static_cast<const uint16_t *>(source.hidden) + int64_t{token} * source.width;
     const int lane = lane_id(), index = token * p.slots.top_k + lane;
@@ -149,8 +149,8 @@ MOE_DEVICE void convert_slots(const moe_dispatch_params &p, const Starts &starts
 
 __global__ void __launch_bounds__(threads) dispatch(const __grid_constant__ moe_dispatch_params p) {
     __shared__ Starts starts;
-    let_successor_start();
-    wait_for_predecessor();
+    pdl_launch_dependents();
+    pdl_wait();
     const int thread = blockIdx.x * threads + threadIdx.x, stride = gridDim.x * threads;
     const int slots = p.states.tokens * p.slots.top_k;
     // Loaded ahead, so that its latency and the counts' overlap.

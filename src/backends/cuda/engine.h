@@ -14,8 +14,8 @@
     X(engine, INT4, F16)                                                                           \
     X(engine, INT4_ZEROS, BF16)                                                                    \
     X(engine, INT4_ZEROS, F16)                                                                     \
-    X(engine, INT4_WIDE, BF16)                                                                     \
-    X(engine, INT4_WIDE, F16)                                                                      \
+    X(engine, INT4_SPLIT_SCALE, BF16)                                                              \
+    X(engine, INT4_SPLIT_SCALE, F16)                                                               \
     X(engine, INT8, BF16)                                                                          \
     X(engine, INT8, F16)                                                                           \
     X(engine, MXFP4, BF16)                                                                         \

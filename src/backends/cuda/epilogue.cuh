@@ -16,7 +16,7 @@ struct Task {
 // Where consumers find each token's largest activation, to scale it for FP8.
 struct Maxima {
     uint32_t of_warp[consumer_warps][64]; // two tokens' BF16 each
-    float inverse_scale[2][128];          // by pair and token
+    float inverse_scale[2][128];          // by warpgroup tile and token
 };
 
 template <class Codec, int Size>
@@ -24,9 +24,9 @@ class Epilogue {
     using Half = typename Codec::Half;
     const moe_grouped_params &p;
     const Task &task;
-    const Seat &seat;
+    const ConsumerCoord &coord;
     float (&sums)[2][Size];
-    const int pair = 2 * task.tile + seat.pair;
+    const int warpgroup_tile = 2 * task.tile + coord.warpgroup;
 
     // Calls body(j) for each group of 8 tokens that the tile has, and perhaps one more.
     template <class Body>
@@ -40,7 +40,7 @@ class Epilogue {
     }
 
     MOE_DEVICE int token(int j, int c) const {
-        return 8 * j + 2 * seat.column() + c;
+        return 8 * j + 2 * coord.column() + c;
     }
 
     // Stores make(j, c), the outputs of one token, in h. `byte` is their place in the token's row.
@@ -103,32 +103,34 @@ class Epilogue {
         });
     }
 
-    // A scale covers one step of the second product: a gated tile, or an ungated pair.
+    // A scale covers one step of the second product: a gated tile, or an ungated warpgroup tile.
     template <int Blocks>
     MOE_DEVICE void store_fp8(Maxima &maxima, float fixed) const {
-        const int byte = moe_output_row(Blocks == 1, pair, seat.quad(), 0, 0);
+        const int byte = moe_output_row(Blocks == 1, warpgroup_tile, coord.quad(), 0, 0);
         const int step = byte / MOE_STEP_BYTES;
         float scale = fixed;
         if (fixed == 0.0f) {
             find_maxima<Blocks>(maxima);
             sync_threads<1, consumer_threads>();
-            const int first_warp = Blocks == 1 ? 0 : 4 * seat.pair;
+            const int first_warp = Blocks == 1 ? 0 : 4 * coord.warpgroup;
             uint32_t both = 0;
 #pragma unroll
             for (int w = 0; w < consumer_warps / Blocks; w++)
                 both =
-                    BF16::larger_magnitude(both, maxima.of_warp[first_warp + w][seat.thread / 2]);
-            scale = moe_input_scale(seat.thread % 2 ? BF16::unpack(both).y : BF16::unpack(both).x);
-            maxima.inverse_scale[seat.pair][seat.thread] = __frcp_rn(scale);
+                    BF16::larger_magnitude(both, maxima.of_warp[first_warp + w][coord.thread / 2]);
+            scale = moe_input_scale(coord.thread % 2 ? BF16::unpack(both).y : BF16::unpack(both).x);
+            maxima.inverse_scale[coord.warpgroup][coord.thread] = __frcp_rn(scale);
             sync_threads<1, consumer_threads>();
         }
-        if (seat.thread < task.rows && pair < p.bank.layout.gemm[MOE_GEMM_UP].pairs &&
-            (Blocks == 2 || seat.pair == 0))
-            p.rows.h_scales[int64_t{step} * p.rows.capacity + task.first_row + seat.thread] = scale;
+        if (coord.thread < task.rows &&
+            warpgroup_tile < p.bank.layout.gemm[MOE_GEMM_UP].warpgroup_tiles &&
+            (Blocks == 2 || coord.warpgroup == 0))
+            p.rows.h_scales[int64_t{step} * p.rows.capacity + task.first_row + coord.thread] =
+                scale;
         const float fixed_inverse = __frcp_rn(scale);
         store_h(byte, [&](int j, int c) {
             const float by =
-                fixed == 0.0f ? maxima.inverse_scale[seat.pair][token(j, c)] : fixed_inverse;
+                fixed == 0.0f ? maxima.inverse_scale[coord.warpgroup][token(j, c)] : fixed_inverse;
             const auto codes = [&](int block) {
                 return pack_e4m3(sums[block][4 * j + c] * by, sums[block][4 * j + 2 + c] * by);
             };
@@ -140,9 +142,9 @@ class Epilogue {
     }
 
   public:
-    MOE_DEVICE Epilogue(const moe_grouped_params &params, const Task &t, const Seat &s,
+    MOE_DEVICE Epilogue(const moe_grouped_params &params, const Task &t, const ConsumerCoord &s,
                         float (&values)[2][Size])
-        : p(params), task(t), seat(s), sums(values) {}
+        : p(params), task(t), coord(s), sums(values) {}
 
     MOE_DEVICE void apply(const RowTerms &terms) const {
         if (Codec::expands || p.bank.layout.term_bytes)
@@ -160,12 +162,13 @@ class Epilogue {
         if constexpr (Codec::fp8) {
             if (!gated)
                 return store_fp8<2>(maxima, fixed_scale);
-            // A last tile's missing pair multiplied stale memory, and pads the step that is read.
-            if (pair >= p.bank.layout.gemm[MOE_GEMM_UP].pairs)
+            // A last tile's missing warpgroup tile multiplied stale memory, and pads the step that
+            // is read.
+            if (warpgroup_tile >= p.bank.layout.gemm[MOE_GEMM_UP].warpgroup_tiles)
                 clear<2 * Size>(sums);
             store_fp8<1>(maxima, fixed_scale);
         } else {
-            const int byte = 2 * moe_output_row(gated, pair, seat.quad(), 0, 0);
+            const int byte = 2 * moe_output_row(gated, warpgroup_tile, coord.quad(), 0, 0);
             if (gated)
                 store_h(byte, [&](int j, int c) { return halves(0, j, c); });
             else
@@ -175,10 +178,10 @@ class Epilogue {
     }
 
     MOE_DEVICE void finish_down() const {
-        if (pair >= p.bank.layout.gemm[MOE_GEMM_DOWN].pairs)
+        if (warpgroup_tile >= p.bank.layout.gemm[MOE_GEMM_DOWN].warpgroup_tiles)
             return;
         uint8_t *first = p.rows.y + int64_t{task.first_row + token(0, 0)} * p.rows.y_bytes +
-                         2 * moe_output_row(false, pair, seat.quad(), 0, 0);
+                         2 * moe_output_row(false, warpgroup_tile, coord.quad(), 0, 0);
         for_groups([&](int j) {
 #pragma unroll
             for (int c = 0; c < 2; c++)

@@ -8,8 +8,8 @@ namespace {
 constexpr int threads = MOE_EXCHANGE_THREADS;
 
 MOE_DEVICE int64_t start_thread() {
-    let_successor_start();
-    wait_for_predecessor();
+    pdl_launch_dependents();
+    pdl_wait();
     return int64_t{blockIdx.x} * threads + threadIdx.x;
 }
 
@@ -30,18 +30,18 @@ __global__ void __launch_bounds__(threads) sum_vectors(const __grid_constant__ m
     const int64_t i = start_thread();
     if (8 * i >= s.count)
         return;
-    Halves<8> *output = static_cast<Halves<8> *>(s.output) + i;
-    const Halves<8> *parts = static_cast<const Halves<8> *>(s.parts) + i;
+    Vec16<8> *output = static_cast<Vec16<8> *>(s.output) + i;
+    const Vec16<8> *parts = static_cast<const Vec16<8> *>(s.parts) + i;
     float sums[8] = {-0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f}, values[8];
 #pragma unroll 4
     for (int r = 0; r < s.ranks; r++) {
-        const Halves<8> part = parts[r * (s.count / 8)];
+        const Vec16<8> part = parts[r * (s.count / 8)];
         part.unpack(s.dtype, values);
 #pragma unroll
         for (int j = 0; j < 8; j++)
             sums[j] += values[j];
     }
-    *output = Halves<8>::pack(s.dtype, sums);
+    *output = Vec16<8>::pack(s.dtype, sums);
 }
 
 } // namespace

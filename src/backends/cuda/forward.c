@@ -14,7 +14,7 @@ typedef struct run {
     moe_counters *counters;
     moe_buffers buffers;
     moe_states states;
-    moe_queue on;
+    moe_gpu_stream on;
 } run;
 
 size_t moe_gpu_workspace(const moe_model *model, int64_t tokens) {
@@ -166,7 +166,7 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
         p.rows.full_rows = (int32_t)moe_min(p.rows.tile_rows, kernels->full_rows);
     p.ring =
         moe_grouped_ring(&p.bank, &p.rows, mean_rows, model->device.multiprocessors, ring_bytes);
-    p.paired = kernels->pairs && mean_rows > p.rows.tile_rows;
+    p.clustered = kernels->clusters && mean_rows > p.rows.tile_rows;
     p.lookahead = 32 * 1024 / layout->step_bytes;
     p.prefetch_bytes = mean_rows >= 2 ? 256 * 1024 : 0;
 

@@ -4,6 +4,22 @@
 // second waits only for tasks with earlier tickets, which running blocks hold, so the wait is safe
 // even when some blocks are not resident. Each output is one ascending chain over K, whatever the
 // tile, so its bits do not depend on the batch.
+//
+//   warps   role        work
+//   0-7     consumers   multiply, apply the activation, and store h or y
+//   8       producer    claims tasks, posts them on the queue, and loads their weights
+//   9       publisher   adds each finished task of the first product to tiles_done
+//   10-11   token warps gather hidden states, or wait for tiles_done and load h
+//
+//   barrier             arrivals                   awaited by
+//   ring full           producer, token warps      consumers
+//   ring empty          consumers                  producer, token warps
+//   queue posted        producer                   all others
+//   queue retired       publisher                  producer
+//   stored              consumers                  publisher
+//   mailbox delivered   the partner's producer     producer
+//
+// Shared memory is the ring's stages (moe_ring_shape), then GroupedControl, then for FP8 Maxima.
 #pragma once
 
 #include "backends/cuda/epilogue.cuh"
@@ -12,7 +28,7 @@
 namespace moe {
 
 // The warps after the consumers.
-enum { deciding_warp = consumer_warps, publishing_warp, first_token_warp };
+enum { producer_warp = consumer_warps, publishing_warp, first_token_warp };
 constexpr int token_threads = MOE_GROUPED_THREADS - 32 * first_token_warp;
 
 struct GroupedControl {
@@ -27,8 +43,8 @@ struct GroupedControl {
 };
 static_assert(sizeof(GroupedControl) <= MOE_GROUPED_CONTROL && sizeof(Maxima) <= MOE_FP8_CONTROL);
 
-// Within a team, consecutive tickets take the same weights to each of its token tiles. `others`
-// names the partner if the other of tickets 2 n and 2 n + 1 does so.
+// Within a raster group, consecutive tickets take the same weights to each of its token tiles.
+// `others` names the partner if the other of tickets 2 n and 2 n + 1 does so.
 MOE_DEVICE Task task_of(const moe_grouped_params &p, uint32_t ticket, uint32_t token_tiles,
                         Readers &others) {
     const uint32_t ups = token_tiles * p.bank.layout.gemm[MOE_GEMM_UP].tiles;
@@ -37,12 +53,13 @@ MOE_DEVICE Task task_of(const moe_grouped_params &p, uint32_t ticket, uint32_t t
     uint32_t index = nth / tiles, tile = nth % tiles;
     moe_token_tile tokens = p.rows.tiles[index];
     others = Readers::none;
-    if (tokens.team_size > 1) {
-        const uint32_t size = tokens.team_size, place = tokens.team_rank * tiles + tile;
-        // A team that starts on an odd ticket gives that its last task, to keep the rest paired.
+    if (tokens.raster_size > 1) {
+        const uint32_t size = tokens.raster_size, place = tokens.raster_rank * tiles + tile;
+        // A raster group that starts on an odd ticket gives that its last task, so the rest stay
+        // two to a cluster.
         const uint32_t last = size * tiles - 1, odd = (ticket - place) % 2;
         const uint32_t within = place < odd ? last : place - odd;
-        index += within % size - tokens.team_rank;
+        index += within % size - tokens.raster_rank;
         tile = within / size;
         tokens = p.rows.tiles[index];
         others = (within ^ 1) / size == tile && (within | 1) + odd <= last ? Readers::partner
@@ -57,7 +74,7 @@ template <class Engine>
 MOE_DEVICE void prefetch_first_task(const moe_grouped_params &p) {
     const moe_gemm_layout &gemm = p.bank.layout.gemm[MOE_GEMM_UP];
     const int expert = blockIdx.x / gemm.tiles, tile = blockIdx.x % gemm.tiles;
-    const int step_bytes = moe_tile_pairs(&gemm, tile) * p.bank.layout.step_bytes;
+    const int step_bytes = moe_warpgroup_tiles_in(&gemm, tile) * p.bank.layout.step_bytes;
     const uint8_t *codes = expert_data(p.bank, expert) + gemm.codes +
                            moe_stream_offset(&gemm, tile, 0, gemm.steps, p.bank.layout.step_bytes);
     for (int step = 0; expert < p.bank.experts && step < gemm.steps; step++) {
@@ -67,12 +84,13 @@ MOE_DEVICE void prefetch_first_task(const moe_grouped_params &p) {
     }
 }
 
-// The first of two paired blocks claims two tickets at a time, and both stop together.
+// A cluster's first block claims two tickets at a time, and both stop together.
 template <class Engine, class Partner>
-MOE_DEVICE void decide(const moe_grouped_params &p, Ring ring, GroupedControl &control) {
+MOE_DEVICE void schedule_and_load_weights(const moe_grouped_params &p, Ring ring,
+                                          GroupedControl &control) {
     Partner partner(control.mailboxes);
-    const bool paired = Partner::possible && p.paired;
-    const uint32_t rank = paired ? Partner::rank() : 0;
+    const bool clustered = Partner::possible && p.clustered;
+    const uint32_t rank = clustered ? Partner::rank() : 0;
     const bool claims = rank == 0 && lane_id() == 0;
     uint32_t claimed = claims ? take_ticket(p.rows.ticket) : 0;
     const uint32_t token_tiles = uniform(*p.rows.tile_count);
@@ -80,9 +98,9 @@ MOE_DEVICE void decide(const moe_grouped_params &p, Ring ring, GroupedControl &c
         token_tiles * (p.bank.layout.gemm[0].tiles + p.bank.layout.gemm[1].tiles);
     for (uint32_t n = 0;;) {
         uint32_t first = uniform(claimed);
-        // A pair whose tasks straddle the two products may leave its rings out of step for good.
+        // A cluster whose tasks straddle the two products may leave its rings out of step for good.
         bool in_step = false;
-        if (paired) {
+        if (clustered) {
             const uint2 theirs = partner.exchange({first, ring.slot()});
             first = 2 * uniform(rank ? theirs.x : first);
             in_step = uniform(theirs.y) == ring.slot();
@@ -109,7 +127,7 @@ MOE_DEVICE void decide(const moe_grouped_params &p, Ring ring, GroupedControl &c
     }
 }
 
-// Takes the wait for the consumers' stores to drain off their hands.
+// A separate warp does the release, so consumers do not stall while their stores drain.
 MOE_DEVICE void publish(const moe_grouped_params &p, GroupedControl &control) {
     for (uint32_t n = 0;; n++) {
         const Task task = control.queue.read(n);
@@ -169,7 +187,7 @@ MOE_DEVICE void load_h(const moe_grouped_params &p, Ring &ring, const Task &task
     Engine::before_fetch_rows();
     int64_t row = task.first_row;
     for (int step = 0; step < p.bank.layout.gemm[MOE_GEMM_DOWN].steps; step++) {
-        // Only multiply_narrow has threads load tokens that the engine wrote.
+        // Only multiply_small_n has threads load tokens that the engine wrote.
         if constexpr (Codec::expands)
             ring.wait_empty_for<Engine>();
         else
@@ -226,13 +244,13 @@ class Consumer {
     static constexpr int most = Engine::template tile_rows<Codec>;
     static constexpr int swapped = Engine::template swapped_rows<Codec>;
     // A wgmma takes about as long for 8 tokens as for 64, which 4-bit weights cannot afford.
-    static constexpr int narrow = Codec::expands ? narrow_rows : 0;
+    static constexpr int small_n = Codec::expands ? small_n_rows : 0;
 
     const moe_grouped_params &p;
     const moe_gpu_layout &layout = p.bank.layout;
     GroupedControl &control;
     Ring ring;
-    const Seat seat;
+    const ConsumerCoord coord;
     uint32_t n = 0; // the task's number in the queue
     int gemm, rows; // its fields that steer; with no more work, there are no rows
 
@@ -269,13 +287,13 @@ class Consumer {
         float sums[2][Most / 2] = {};
         do {
             const float fixed = fixed_scale();
-            with_width<Fewer, Most, Most == narrow>(rows, [&](auto width) {
+            with_width<Fewer, Most, Most == small_n>(rows, [&](auto width) {
                 multiply(width, Segment{gemm, 0, 0, layout.gemm[gemm].steps}, sums);
             });
             const Task done = task();
-            const RowTerms terms(ring, layout, seat.pair, seat.quad());
+            const RowTerms terms(ring, layout, coord.warpgroup, coord.quad());
             ring.release_previous();
-            const Epilogue<Codec, Most / 2> epilogue(p, done, seat, sums);
+            const Epilogue<Codec, Most / 2> epilogue(p, done, coord, sums);
             epilogue.apply(terms);
             if (gemm == MOE_GEMM_UP)
                 epilogue.finish_up(maxima(), fixed);
@@ -291,17 +309,17 @@ class Consumer {
 
     MOE_DEVICE void run() {
         for (take(); rows;) {
-            if constexpr (narrow > 0)
-                run_swapped<0, narrow>([&](auto width, Segment s, auto &sums) {
-                    multiply_narrow<Codec, width>(ring, layout, seat, s, sums);
+            if constexpr (small_n > 0)
+                run_swapped<0, small_n>([&](auto width, Segment s, auto &sums) {
+                    multiply_small_n<Codec, width>(ring, layout, coord, s, sums);
                 });
-            run_swapped<narrow, swapped>([&](auto width, Segment s, auto &sums) {
-                Engine::template multiply<Codec, width>(ring, layout, seat, s, gemm == MOE_GEMM_UP,
+            run_swapped<small_n, swapped>([&](auto width, Segment s, auto &sums) {
+                Engine::template multiply<Codec, width>(ring, layout, coord, s, gemm == MOE_GEMM_UP,
                                                         sums);
             });
             if constexpr (swapped < most)
                 for (; rows > swapped; finish())
-                    typename Engine::Tall(p, task()).run(ring, seat, maxima(), fixed_scale());
+                    typename Engine::TokensAsM(p, task()).run(ring, coord, maxima(), fixed_scale());
         }
     }
 };
@@ -321,30 +339,30 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
     init_barriers(Queue<Task>::depth, [&](int i) {
         barrier_init(control.stored_barrier(i), consumer_warps * warp_arrivals);
     });
-    Engine::order_with_engine();
-    if (warp == deciding_warp)
+    Engine::fence_async_proxy();
+    if (warp == producer_warp)
         prefetch_first_task<Engine>(p);
     __syncthreads();
-    if (p.paired)
+    if (p.clustered)
         Partner::meet();
     // Only after the wait, so that an independent successor may rely on it.
     if (!p.independent)
-        wait_for_predecessor();
-    let_successor_start();
+        pdl_wait();
+    pdl_launch_dependents();
 
     if (warp < consumer_warps) {
         Engine::template take_registers<Codec>();
         Consumer<Engine, Codec>(p, control, ring).run();
     } else {
         Engine::template give_registers<Codec>();
-        if (warp == deciding_warp)
-            decide<Engine, Partner>(p, ring, control);
+        if (warp == producer_warp)
+            schedule_and_load_weights<Engine, Partner>(p, ring, control);
         else if (warp == publishing_warp)
             publish(p, control);
         else
             bring_tokens<Engine, Codec>(p, ring, control);
         // The successor waits for this kernel alone, so this one must outlast its predecessor.
-        wait_for_predecessor();
+        pdl_wait();
     }
 }
 

@@ -17,9 +17,9 @@ static moe_status launch_stage(const char *stage, const cudaLaunchConfig_t *conf
     return status == MOE_OK ? MOE_OK : MOE_FAIL(status, "%s: %s", stage, moe_last_error());
 }
 
-static moe_status launch_overlapped(const moe_queue *on, const char *stage, const void *kernel,
+static moe_status launch_overlapped(const moe_gpu_stream *on, const char *stage, const void *kernel,
                                     dim3 grid, int threads, int shared_bytes, const void *params,
-                                    bool paired) {
+                                    bool clustered) {
     cudaLaunchAttribute attributes[] = {
         {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
          .val.programmaticStreamSerializationAllowed = 1},
@@ -31,24 +31,24 @@ static moe_status launch_overlapped(const moe_queue *on, const char *stage, cons
         .dynamicSmemBytes = (size_t)shared_bytes,
         .stream = on->stream,
         .attrs = attributes,
-        .numAttrs = moe_gpu_code_arch(on->device->arch) >= 90 ? 1U + paired : 0,
+        .numAttrs = moe_gpu_code_arch(on->device->arch) >= 90 ? 1U + clustered : 0,
     };
     return launch_stage(stage, &config, kernel, params);
 }
 
-moe_status moe_launch(const moe_queue *on, const char *stage, const void *kernel, dim3 grid,
+moe_status moe_launch(const moe_gpu_stream *on, const char *stage, const void *kernel, dim3 grid,
                       int threads, int shared_bytes, const void *params) {
     return launch_overlapped(on, stage, kernel, grid, threads, shared_bytes, params, false);
 }
 
-moe_status moe_launch_grouped(const moe_queue *on, const void *kernel, int64_t blocks,
+moe_status moe_launch_grouped(const moe_gpu_stream *on, const void *kernel, int64_t blocks,
                               int shared_bytes, const moe_grouped_params *params) {
     return launch_overlapped(on, "moekit.grouped", kernel,
-                             moe_extent(moe_round_up(blocks, 1 + params->paired), 1),
-                             MOE_GROUPED_THREADS, shared_bytes, params, params->paired);
+                             moe_extent(moe_round_up(blocks, 1 + params->clustered), 1),
+                             MOE_GROUPED_THREADS, shared_bytes, params, params->clustered);
 }
 
-moe_status moe_launch_router(const moe_queue *on, const char *stage,
+moe_status moe_launch_router(const moe_gpu_stream *on, const char *stage,
                              const moe_router_params *params) {
     const moe_states *states = &params->states;
     const bool same = params->dtype == states->dtype && states->width % 8 == 0;
@@ -74,11 +74,11 @@ moe_status moe_gpu_project(const moe_model *model, const moe_projection *project
         .logits_dtype = projection->dtype,
         .add = projection->add,
     };
-    return moe_launch_router(&(moe_queue){&model->device, stream}, "moekit.project", &params);
+    return moe_launch_router(&(moe_gpu_stream){&model->device, stream}, "moekit.project", &params);
 }
 
 moe_status moe_gpu_normalize(const moe_model *model, const moe_rms_norm *norm, void *stream) {
-    return moe_launch(&(moe_queue){&model->device, stream}, "moekit.norm", moe_norm_kernel,
+    return moe_launch(&(moe_gpu_stream){&model->device, stream}, "moekit.norm", moe_norm_kernel,
                       moe_extent(moe_ceil_div(norm->tokens, MOE_HELPER_THREADS / 32), 1),
                       MOE_HELPER_THREADS, 0, norm);
 }
@@ -114,9 +114,9 @@ moe_status moe_gpu_pack(const moe_bank *bank, const moe_expert_views *views, uin
                         void *stream) {
     enum { PARTS = 16 };
     moe_pack_params params = {moe_gpu_layout_of(bank), *views, packed};
-    const int pairs =
-        params.layout.gemm[MOE_GEMM_UP].pairs + params.layout.gemm[MOE_GEMM_DOWN].pairs;
-    const cudaLaunchConfig_t config = {.gridDim = moe_extent(pairs, PARTS),
+    const int warpgroup_tiles = params.layout.gemm[MOE_GEMM_UP].warpgroup_tiles +
+                                params.layout.gemm[MOE_GEMM_DOWN].warpgroup_tiles;
+    const cudaLaunchConfig_t config = {.gridDim = moe_extent(warpgroup_tiles, PARTS),
                                        .blockDim = moe_extent(MOE_HELPER_THREADS, 1),
                                        .stream = stream};
     return launch_stage("moekit.pack", &config, moe_pack_kernel, &params);

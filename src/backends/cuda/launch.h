@@ -5,10 +5,10 @@
 #include "backends/cuda/check.h"
 #include "backends/cuda/engine.h"
 
-typedef struct moe_queue {
+typedef struct moe_gpu_stream {
     const moe_device *device;
     void *stream;
-} moe_queue;
+} moe_gpu_stream;
 
 static inline dim3 moe_extent(int64_t x, int64_t y) {
     return (dim3){(unsigned)x, (unsigned)y, 1};
@@ -16,13 +16,13 @@ static inline dim3 moe_extent(int64_t x, int64_t y) {
 
 /* From sm90 on, the kernel may start while its predecessor drains, and must wait for it itself.
  * `stage` names its NVTX range, and its failure. */
-moe_status moe_launch(const moe_queue *on, const char *stage, const void *kernel, dim3 grid,
+moe_status moe_launch(const moe_gpu_stream *on, const char *stage, const void *kernel, dim3 grid,
                       int threads, int shared_bytes, const void *params);
 
-moe_status moe_launch_grouped(const moe_queue *on, const void *kernel, int64_t blocks,
+moe_status moe_launch_grouped(const moe_gpu_stream *on, const void *kernel, int64_t blocks,
                               int shared_bytes, const moe_grouped_params *params);
 
-moe_status moe_launch_router(const moe_queue *on, const char *stage,
+moe_status moe_launch_router(const moe_gpu_stream *on, const char *stage,
                              const moe_router_params *params);
 
 static inline const moe_gemm_kernels *moe_kernels_for(moe_engine engine,

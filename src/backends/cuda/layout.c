@@ -26,7 +26,7 @@ static moe_record record_of(const moe_bank *bank, const moe_gpu_layout *layout) 
         return MOE_RECORD_NONE;
     if (bank->format.scale != MOE_SCALE_FLOAT)
         return MOE_RECORD_BYTE;
-    return bank->encoding.scale_dtype == layout->half ? MOE_RECORD_HALF : MOE_RECORD_WIDE;
+    return bank->encoding.scale_dtype == layout->half ? MOE_RECORD_HALF : MOE_RECORD_SPLIT_SCALE;
 }
 
 static int64_t take(int64_t *used, int64_t bytes) {
@@ -35,19 +35,20 @@ static int64_t take(int64_t *used, int64_t bytes) {
     return offset;
 }
 
-static moe_gemm_layout place_gemm(const moe_bank *bank, moe_gpu_layout *layout, int64_t pairs,
-                                  int64_t cols) {
+static moe_gemm_layout place_gemm(const moe_bank *bank, moe_gpu_layout *layout,
+                                  int64_t warpgroup_tiles, int64_t cols) {
     const int step = moe_step_cols(layout->codec);
-    moe_gemm_layout gemm = {.pairs = (int32_t)pairs,
-                            .tiles = (int32_t)moe_ceil_div(pairs, 2),
+    moe_gemm_layout gemm = {.warpgroup_tiles = (int32_t)warpgroup_tiles,
+                            .tiles = (int32_t)moe_ceil_div(warpgroup_tiles, 2),
                             .steps = (int32_t)moe_ceil_div(cols, step)};
     gemm.period = layout->splits > 1 || layout->record == MOE_RECORD_BLOCK
                       ? 1
                       : bank->format.scale_cols / step;
     gemm.records = (int32_t)moe_ceil_div(gemm.steps, gemm.period);
-    gemm.codes = take(&layout->expert_bytes, pairs * gemm.steps * layout->step_bytes);
-    gemm.scales = take(&layout->expert_bytes, pairs * gemm.records * layout->record_bytes);
-    gemm.row_terms = take(&layout->expert_bytes, pairs * layout->term_bytes);
+    gemm.codes = take(&layout->expert_bytes, warpgroup_tiles * gemm.steps * layout->step_bytes);
+    gemm.scales =
+        take(&layout->expert_bytes, warpgroup_tiles * gemm.records * layout->record_bytes);
+    gemm.row_terms = take(&layout->expert_bytes, warpgroup_tiles * layout->term_bytes);
     return gemm;
 }
 
@@ -55,7 +56,7 @@ moe_gpu_layout moe_gpu_layout_of(const moe_bank *bank) {
     static const int32_t table_bytes[] = {[MOE_RECORD_NONE] = 0,
                                           [MOE_RECORD_BLOCK] = 16,
                                           [MOE_RECORD_HALF] = MOE_HALF_TABLE,
-                                          [MOE_RECORD_WIDE] = 2 * MOE_HALF_TABLE,
+                                          [MOE_RECORD_SPLIT_SCALE] = 2 * MOE_HALF_TABLE,
                                           [MOE_RECORD_BYTE] = MOE_BYTE_TABLE};
     moe_gpu_layout l = {.codec = codec_of(bank),
                         .half = half_of(bank),
@@ -65,21 +66,21 @@ moe_gpu_layout moe_gpu_layout_of(const moe_bank *bank) {
     const int step = moe_step_cols(l.codec), group = bank->format.scale_cols;
     l.record = record_of(bank, &l);
     if (l.codec == MOE_CODEC_INT4)
-        l.codec = l.record == MOE_RECORD_WIDE ? MOE_CODEC_INT4_WIDE
-                  : l.zeros                   ? MOE_CODEC_INT4_ZEROS
-                                              : l.codec;
+        l.codec = l.record == MOE_RECORD_SPLIT_SCALE ? MOE_CODEC_INT4_SPLIT_SCALE
+                  : l.zeros                          ? MOE_CODEC_INT4_ZEROS
+                                                     : l.codec;
     l.splits = group % step == 0 ? 1 : group % (step / 2) == 0 ? 2 : 4;
     l.split_bytes = table_bytes[l.record] + (l.zeros ? MOE_BYTE_TABLE : 0);
     l.record_bytes = l.splits * l.split_bytes;
-    l.step_bytes = MOE_PAIR_ROWS * step * bank->format.bits / 8;
+    l.step_bytes = MOE_WARPGROUP_ROWS * step * bank->format.bits / 8;
     const bool fixed_power = l.record == MOE_RECORD_HALF && l.half == MOE_BF16;
     l.row_scales = l.codec != MOE_CODEC_DENSE && l.record != MOE_RECORD_BLOCK && !fixed_power;
     l.sum_scale = moe_pow2(fixed_power ? MOE_FIXED_POWER + 1 - moe_codec_gain(l.codec, l.half) : 0);
     l.term_bytes = (l.row_scales + l.biases) * MOE_FLOAT_TABLE;
     l.gemm[MOE_GEMM_UP] = place_gemm(
-        bank, &l, moe_ceil_div(bank->width, MOE_PAIR_ROWS / (1 + bank->gated)), bank->hidden);
+        bank, &l, moe_ceil_div(bank->width, MOE_WARPGROUP_ROWS / (1 + bank->gated)), bank->hidden);
     l.gemm[MOE_GEMM_DOWN] =
-        place_gemm(bank, &l, moe_ceil_div(bank->hidden, MOE_PAIR_ROWS), bank->width);
+        place_gemm(bank, &l, moe_ceil_div(bank->hidden, MOE_WARPGROUP_ROWS), bank->width);
     l.input_scales = moe_bank_has_static_inputs(bank) ? take(&l.expert_bytes, 8) : -1;
     l.input_order = bank->encoding.act_order ? take(&l.expert_bytes, bank->hidden * 2LL) : -1;
     return l;

@@ -3,9 +3,9 @@
  * Weights are the M side of every product and tokens the N side, so that a tile costs what its
  * tokens need. A matrix is cut into
  *   - blocks of 64 rows, one tensor-core operand;
- *   - pairs of blocks, the work of four warps. In a gated expert's first matrix a pair is 64 gate
- *     rows and the same 64 up rows;
- *   - tiles of two pairs (the last may have one), the work of a thread block;
+ *   - warpgroup tiles of two blocks, the work of four warps. In a gated expert's first matrix a
+ * warpgroup tile is 64 gate rows and the same 64 up rows;
+ *   - tiles of two warpgroup tiles (the last may have one), the work of a thread block;
  *   - steps of K, each 128 bytes of a token's row.
  * A tile's steps are contiguous, and each is the image that shared memory needs, so one plain copy
  * loads it. Its scales are a second such stream, with one record for every `period` steps. */
@@ -19,9 +19,9 @@ extern "C" {
 #endif
 
 enum {
-    MOE_PAIR_ROWS = 128,
+    MOE_WARPGROUP_ROWS = 128,
     MOE_STEP_BYTES = 128,
-    /* A thread holds four rows of its pair, and 32 such quads make the pair. */
+    /* A thread holds four rows of its warpgroup tile, and 32 such quads make the warpgroup tile. */
     MOE_QUADS = 32,
     MOE_HALF_TABLE = MOE_QUADS * 4 * 2,
     MOE_BYTE_TABLE = MOE_QUADS * 4,
@@ -34,8 +34,8 @@ typedef enum moe_codec {
     MOE_CODEC_DENSE,
     MOE_CODEC_FP8, /* with FP8 activations */
     MOE_CODEC_INT4,
-    MOE_CODEC_INT4_ZEROS, /* with zero points, which cost an instruction more */
-    MOE_CODEC_INT4_WIDE,  /* with MOE_RECORD_WIDE, which costs another */
+    MOE_CODEC_INT4_ZEROS,       /* with zero points, which cost an instruction more */
+    MOE_CODEC_INT4_SPLIT_SCALE, /* with MOE_RECORD_SPLIT_SCALE, which costs another */
     MOE_CODEC_INT8,
     MOE_CODEC_MXFP4,
     MOE_CODEC_NVFP4,
@@ -43,14 +43,14 @@ typedef enum moe_codec {
     MOE_CODECS
 } moe_codec;
 
-/* What a pair's scale record holds. For all but BLOCK, it holds that for each of `splits` equal
- * parts of a step, followed by a byte table of zero points if there are any. */
+/* What a warpgroup tile's scale record holds. For all but BLOCK, it holds that for each of `splits`
+ * equal parts of a step, followed by a byte table of zero points if there are any. */
 typedef enum moe_record {
-    MOE_RECORD_NONE,  /* no scales, or one a row */
-    MOE_RECORD_BLOCK, /* a float for each block, padded to 16 bytes */
-    MOE_RECORD_HALF,  /* the stored 16-bit scales, moved by a power of two */
-    MOE_RECORD_WIDE,  /* scales of another type, as the sum of two 16-bit tables */
-    MOE_RECORD_BYTE,  /* E8M0 or E4M3 scales, as unsigned E5M3 relative to the row's largest */
+    MOE_RECORD_NONE,        /* no scales, or one a row */
+    MOE_RECORD_BLOCK,       /* a float for each block, padded to 16 bytes */
+    MOE_RECORD_HALF,        /* the stored 16-bit scales, moved by a power of two */
+    MOE_RECORD_SPLIT_SCALE, /* scales of another type, as the sum of two 16-bit tables */
+    MOE_RECORD_BYTE, /* E8M0 or E4M3 scales, as unsigned E5M3 relative to the row's largest */
 } moe_record;
 
 /* Scales are kept relative to a power of two for each row, so that they stay within 16-bit range
@@ -68,7 +68,7 @@ MOE_INLINE int moe_codec_gain(moe_codec codec, moe_dtype half) {
 enum { MOE_GEMM_UP, MOE_GEMM_DOWN };
 
 typedef struct moe_gemm_layout {
-    int32_t pairs, tiles, steps;
+    int32_t warpgroup_tiles, tiles, steps;
     int32_t period, records;
     int64_t codes, scales, row_terms; /* offsets in the expert */
 } moe_gemm_layout;
@@ -79,8 +79,8 @@ typedef struct moe_gpu_layout {
     bool gated, zeros;
     moe_record record;
     int32_t splits, split_bytes;
-    /* A pair's bytes: of a step's codes, of a scale record, and of its row terms, which are a float
-     * table of row scales, one of biases, or both. */
+    /* A warpgroup tile's bytes: of a step's codes, of a scale record, and of its row terms, which
+     * are a float table of row scales, one of biases, or both. */
     int32_t step_bytes, record_bytes, term_bytes;
     bool row_scales, biases;
     float sum_scale; /* stands in for row scales that are all the same */
@@ -96,20 +96,23 @@ MOE_INLINE int moe_step_cols(moe_codec codec) {
     return codec == MOE_CODEC_FP8 ? MOE_STEP_BYTES : MOE_STEP_BYTES / 2;
 }
 
-MOE_INLINE int moe_tile_pairs(const moe_gemm_layout *gemm, int tile) {
-    return gemm->pairs - 2 * tile < 2 ? 1 : 2;
+MOE_INLINE int moe_warpgroup_tiles_in(const moe_gemm_layout *gemm, int tile) {
+    return gemm->warpgroup_tiles - 2 * tile < 2 ? 1 : 2;
 }
 
-/* Where item `index` of a tile starts, in a stream with `count` items of `bytes` for each pair. */
+/* Where item `index` of a tile starts, in a stream with `count` items of `bytes` for each warpgroup
+ * tile. */
 MOE_INLINE int64_t moe_stream_offset(const moe_gemm_layout *gemm, int tile, int index, int count,
                                      int bytes) {
-    return ((int64_t)tile * 2 * count + (int64_t)index * moe_tile_pairs(gemm, tile)) * bytes;
+    return ((int64_t)tile * 2 * count + (int64_t)index * moe_warpgroup_tiles_in(gemm, tile)) *
+           bytes;
 }
 
 /* The output that a thread's row holds. Tensor cores give quad 8w + g rows 16w + g and 16w + g + 8
  * (`upper`) of each block; these are made consecutive outputs, which it can store in one piece. */
-MOE_INLINE int moe_output_row(bool gated, int pair, int quad, int block, int upper) {
-    return gated ? pair * 64 + quad * 2 + upper : pair * 128 + quad * 4 + block * 2 + upper;
+MOE_INLINE int moe_output_row(bool gated, int warpgroup_tile, int quad, int block, int upper) {
+    return gated ? warpgroup_tile * 64 + quad * 2 + upper
+                 : warpgroup_tile * 128 + quad * 4 + block * 2 + upper;
 }
 
 /* The tensor cores' 128-byte swizzle: the offset of `byte` of `row` in a step's image. */

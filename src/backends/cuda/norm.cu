@@ -7,8 +7,8 @@ namespace {
 
 __global__ void __launch_bounds__(MOE_HELPER_THREADS) norm(const __grid_constant__ moe_rms_norm p) {
     const int64_t token = blockIdx.x * (MOE_HELPER_THREADS / 32) + warp_id();
-    let_successor_start();
-    wait_for_predecessor();
+    pdl_launch_dependents();
+    pdl_wait();
     if (token >= p.tokens)
         return;
     uint16_t *row = static_cast<uint16_t *>(p.states) + token * p.width;
@@ -21,8 +21,7 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS) norm(const __grid_constant
     const float factor = 1.0f / sqrtf(warp_sum(squares) / p.width + p.epsilon);
 #pragma unroll 8
     for (int col = lane_id(); col < p.width; col += 32)
-        row[col] =
-            pack_halves(p.dtype, load_half(row, p.dtype, col) * factor * p.weight[col], 0.0f);
+        row[col] = pack_16x2(p.dtype, load_half(row, p.dtype, col) * factor * p.weight[col], 0.0f);
 }
 
 } // namespace

@@ -12,32 +12,32 @@ namespace moe {
 
 // Arithmetic on two 16-bit floats in a register. Those that take `upper` apply that half of
 // their other operands to both halves of the first, which the instructions do for free.
-template <class Pair>
+template <class Packed>
 struct PackedMath {
-    static MOE_DEVICE Pair pair(uint32_t bits) { return *reinterpret_cast<Pair *>(&bits); }
-    static MOE_DEVICE uint32_t bits(Pair value) { return *reinterpret_cast<uint32_t *>(&value); }
-    static MOE_DEVICE Pair spread(uint32_t both, bool upper) {
-        const auto half = upper ? pair(both).y : pair(both).x;
-        return Pair(half, half);
+    static MOE_DEVICE Packed packed(uint32_t bits) { return *reinterpret_cast<Packed *>(&bits); }
+    static MOE_DEVICE uint32_t bits(Packed value) { return *reinterpret_cast<uint32_t *>(&value); }
+    static MOE_DEVICE Packed spread(uint32_t both, bool upper) {
+        const auto half = upper ? packed(both).y : packed(both).x;
+        return Packed(half, half);
     }
     static MOE_DEVICE uint32_t times(uint32_t a, uint32_t b, bool upper) {
-        return bits(__hmul2_rn(pair(a), spread(b, upper)));
+        return bits(__hmul2_rn(packed(a), spread(b, upper)));
     }
     static MOE_DEVICE uint32_t minus(uint32_t a, uint32_t b, bool upper) {
-        return bits(__hsub2_rn(pair(a), spread(b, upper)));
+        return bits(__hsub2_rn(packed(a), spread(b, upper)));
     }
     // a x (high + low), rounded once but for the small term.
     static MOE_DEVICE uint32_t scaled(uint32_t a, uint32_t high, uint32_t low, bool upper) {
-        return bits(__hfma2(pair(a), spread(high, upper), pair(times(a, low, upper))));
+        return bits(__hfma2(packed(a), spread(high, upper), packed(times(a, low, upper))));
     }
     static MOE_DEVICE uint32_t times_plus(uint32_t a, uint32_t b, uint32_t c, bool upper) {
-        return bits(__hfma2(pair(a), spread(b, upper), spread(c, upper)));
+        return bits(__hfma2(packed(a), spread(b, upper), spread(c, upper)));
     }
     static MOE_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
-        return bits(__hmul2_rn(pair(a), pair(b)));
+        return bits(__hmul2_rn(packed(a), packed(b)));
     }
     static MOE_DEVICE uint32_t larger_magnitude(uint32_t a, uint32_t b) {
-        return bits(__hmax2(__habs2(pair(a)), __habs2(pair(b))));
+        return bits(__hmax2(__habs2(packed(a)), __habs2(packed(b))));
     }
 };
 
@@ -56,14 +56,14 @@ struct F16 : PackedMath<__half2> {
     static MOE_DEVICE uint32_t pack(float low, float high) {
         return bits(__floats2half2_rn(low, high));
     }
-    static MOE_DEVICE float2 unpack(uint32_t both) { return __half22float2(pair(both)); }
+    static MOE_DEVICE float2 unpack(uint32_t both) { return __half22float2(packed(both)); }
 };
 
-MOE_DEVICE uint32_t pack_halves(moe_dtype dtype, float low, float high) {
+MOE_DEVICE uint32_t pack_16x2(moe_dtype dtype, float low, float high) {
     return dtype == MOE_BF16 ? BF16::pack(low, high) : F16::pack(low, high);
 }
 
-MOE_DEVICE float2 unpack_halves(moe_dtype dtype, uint32_t both) {
+MOE_DEVICE float2 unpack_16x2(moe_dtype dtype, uint32_t both) {
     return dtype == MOE_BF16 ? BF16::unpack(both) : F16::unpack(both);
 }
 
@@ -78,7 +78,7 @@ MOE_DEVICE uint32_t pack_e4m3(const float *values, float factor) {
 }
 
 MOE_DEVICE float load_half(const void *array, moe_dtype dtype, int64_t index) {
-    return unpack_halves(dtype, static_cast<const uint16_t *>(array)[index]).x;
+    return unpack_16x2(dtype, static_cast<const uint16_t *>(array)[index]).x;
 }
 
 MOE_DEVICE float load_float(const void *array, moe_dtype dtype, int64_t index) {
@@ -88,21 +88,21 @@ MOE_DEVICE float load_float(const void *array, moe_dtype dtype, int64_t index) {
 
 // `Count` consecutive 16-bit floats, moved as one vector.
 template <int Count>
-struct alignas(2 * Count) Halves {
+struct alignas(2 * Count) Vec16 {
     uint32_t words[Count / 2];
 
     MOE_DEVICE void unpack(moe_dtype dtype, float *values) const {
 #pragma unroll
         for (int i = 0; i < Count / 2; i++) {
-            const float2 both = unpack_halves(dtype, words[i]);
+            const float2 both = unpack_16x2(dtype, words[i]);
             values[2 * i] = both.x, values[2 * i + 1] = both.y;
         }
     }
-    static MOE_DEVICE Halves pack(moe_dtype dtype, const float (&values)[Count]) {
-        Halves packed;
+    static MOE_DEVICE Vec16 pack(moe_dtype dtype, const float (&values)[Count]) {
+        Vec16 packed;
 #pragma unroll
         for (int i = 0; i < Count / 2; i++)
-            packed.words[i] = pack_halves(dtype, values[2 * i], values[2 * i + 1]);
+            packed.words[i] = pack_16x2(dtype, values[2 * i], values[2 * i + 1]);
         return packed;
     }
 };
@@ -110,17 +110,17 @@ struct alignas(2 * Count) Halves {
 // Columns `col` onwards (a multiple of Count) of a row of a 16-bit matrix; zeros past its end.
 // With an `order`, which is padded to whole vectors, column c is read from order[c].
 template <int Count>
-MOE_DEVICE Halves<Count> load_columns(const void *matrix, int64_t row, int width, int col,
-                                      const uint16_t *order = nullptr) {
+MOE_DEVICE Vec16<Count> load_columns(const void *matrix, int64_t row, int width, int col,
+                                     const uint16_t *order = nullptr) {
     const uint16_t *line = static_cast<const uint16_t *>(matrix) + row * width;
-    Halves<Count> loaded = {}, sources = {};
+    Vec16<Count> loaded = {}, sources = {};
     if (width % 8 == 0 && !order) {
         if (col < width)
-            loaded = *reinterpret_cast<const Halves<Count> *>(line + col);
+            loaded = *reinterpret_cast<const Vec16<Count> *>(line + col);
         return loaded;
     }
     if (order && col < width)
-        sources = *reinterpret_cast<const Halves<Count> *>(order + col);
+        sources = *reinterpret_cast<const Vec16<Count> *>(order + col);
 #pragma unroll
     for (int i = 0; i < Count; i++) {
         const int source = order ? sources.words[i / 2] >> i % 2 * 16 & 0xffff : col + i;
@@ -131,11 +131,11 @@ MOE_DEVICE Halves<Count> load_columns(const void *matrix, int64_t row, int width
 }
 
 template <int Count>
-MOE_DEVICE void store_columns(void *matrix, int64_t row, int width, int col, Halves<Count> packed) {
+MOE_DEVICE void store_columns(void *matrix, int64_t row, int width, int col, Vec16<Count> packed) {
     uint16_t *line = static_cast<uint16_t *>(matrix) + row * width;
     if (width % 8 == 0) {
         if (col < width)
-            *reinterpret_cast<Halves<Count> *>(line + col) = packed;
+            *reinterpret_cast<Vec16<Count> *>(line + col) = packed;
         return;
     }
 #pragma unroll

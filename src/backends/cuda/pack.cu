@@ -1,4 +1,5 @@
-// Writes an expert's packed image (layout.h) from its views. A block takes part of one pair.
+// Writes an expert's packed image (layout.h) from its views. A block takes part of one warpgroup
+// tile.
 #include "backends/cuda/codec.cuh"
 #include "backends/cuda/params.h"
 
@@ -9,7 +10,7 @@ namespace {
 // E5M3 exponent. One that would need an exponent below 1 flushes its weights to zero.
 constexpr int top_exponent = 30;
 
-// One of a pair's rows, numbered 4 x quad + 2 x block + upper.
+// One of a warpgroup tile's rows, numbered 4 x quad + 2 x block + upper.
 struct Row {
     const moe_view *view;
     int n;     // past the view's rows for padding
@@ -34,7 +35,7 @@ class Packer {
     const Row *rows;
     const bool bf16 = layout.half == MOE_BF16;
     const bool integer = layout.codec >= MOE_CODEC_INT4 && layout.codec <= MOE_CODEC_INT8;
-    const bool halves = layout.record == MOE_RECORD_HALF || layout.record == MOE_RECORD_WIDE;
+    const bool halves = layout.record == MOE_RECORD_HALF || layout.record == MOE_RECORD_SPLIT_SCALE;
 
     // Padding stands for an exact zero.
     MOE_DEVICE uint32_t code(const Row &row, int k) const {
@@ -97,11 +98,11 @@ class Packer {
         } else if (halves) {
             uint16_t *entry = reinterpret_cast<uint16_t *>(split) + index;
             const float scale = ldexpf(row.scale(k), (bf16 ? 127 : 15) - row.power - 1 - raised);
-            const uint32_t high = pack_halves(layout.half, scale, 0.0f);
+            const uint32_t high = pack_16x2(layout.half, scale, 0.0f);
             *entry = high;
-            if (layout.record == MOE_RECORD_WIDE)
+            if (layout.record == MOE_RECORD_SPLIT_SCALE)
                 entry[MOE_HALF_TABLE / 2] =
-                    pack_halves(layout.half, scale - unpack_halves(layout.half, high).x, 0.0f);
+                    pack_16x2(layout.half, scale - unpack_16x2(layout.half, high).x, 0.0f);
         }
         if (layout.zeros)
             split[layout.split_bytes - MOE_BYTE_TABLE + byte] = row.zero(k) << raised;
@@ -116,18 +117,18 @@ class Packer {
                                ? ldexpf(row.scale(0), -gain)
                                : ldexpf(global, row.power + halves - gain);
         if (layout.biases)
-            terms[layout.row_scales * MOE_PAIR_ROWS + index] =
+            terms[layout.row_scales * MOE_WARPGROUP_ROWS + index] =
                 row.real() ? moe_view_bias(row.view, row.n) : 0.0f;
     }
 };
 
-MOE_DEVICE Row find_row(const moe_pack_params &p, bool down, int pair, int index) {
+MOE_DEVICE Row find_row(const moe_pack_params &p, bool down, int warpgroup_tile, int index) {
     const bool gated = p.layout.gated && !down;
     const int block = index / 2 % 2;
     Row row = {&p.views.matrix[down              ? MOE_DOWN
                                : gated && !block ? MOE_GATE
                                                  : MOE_UP],
-               moe_output_row(gated, pair, index / 4, block, index % 2), 0};
+               moe_output_row(gated, warpgroup_tile, index / 4, block, index % 2), 0};
     float largest = 0.0f;
     if (p.layout.row_scales)
         for (int k = 0; k < row.view->cols; k += row.view->format.scale_cols)
@@ -145,22 +146,24 @@ MOE_DEVICE void write_inputs(const moe_pack_params &p) {
         reinterpret_cast<uint16_t *>(p.packed + p.layout.input_order)[k] = up.col_order[k];
 }
 
-// The grid is (the pairs of up, then of down) x (parts that share a pair's steps).
+// The grid is (the warpgroup tiles of up, then of down) x (parts that share a warpgroup tile's
+// steps).
 __global__ void __launch_bounds__(MOE_HELPER_THREADS)
     pack(const __grid_constant__ moe_pack_params p) {
-    __shared__ Row rows[MOE_PAIR_ROWS];
+    __shared__ Row rows[MOE_WARPGROUP_ROWS];
     const moe_gpu_layout &layout = p.layout;
-    const bool down = blockIdx.x >= layout.gemm[MOE_GEMM_UP].pairs;
+    const bool down = blockIdx.x >= layout.gemm[MOE_GEMM_UP].warpgroup_tiles;
     const moe_gemm_layout &gemm = layout.gemm[down];
-    const int pair = blockIdx.x - (down ? layout.gemm[MOE_GEMM_UP].pairs : 0), index = threadIdx.x;
-    if (index < MOE_PAIR_ROWS)
-        rows[index] = find_row(p, down, pair, index);
+    const int warpgroup_tile = blockIdx.x - (down ? layout.gemm[MOE_GEMM_UP].warpgroup_tiles : 0),
+              index = threadIdx.x;
+    if (index < MOE_WARPGROUP_ROWS)
+        rows[index] = find_row(p, down, warpgroup_tile, index);
     __syncthreads();
 
     const Packer packer(layout, rows);
     const auto item = [&](int64_t stream, int i, int count, int bytes) {
-        return p.packed + stream + moe_stream_offset(&gemm, pair / 2, i, count, bytes) +
-               pair % 2 * bytes;
+        return p.packed + stream + moe_stream_offset(&gemm, warpgroup_tile / 2, i, count, bytes) +
+               warpgroup_tile % 2 * bytes;
     };
     for (int step = blockIdx.y; step < gemm.steps; step += gridDim.y) {
         auto *words =
@@ -169,12 +172,12 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS)
             words[word] = packer.code_word(step, word);
     }
     const int step_cols = moe_step_cols(layout.codec);
-    for (int r = blockIdx.y; index < MOE_PAIR_ROWS && r < gemm.records; r += gridDim.y)
+    for (int r = blockIdx.y; index < MOE_WARPGROUP_ROWS && r < gemm.records; r += gridDim.y)
         for (int s = 0; s < layout.splits; s++)
             packer.write_split(item(gemm.scales, r, gemm.records, layout.record_bytes) +
                                    s * layout.split_bytes,
                                index, r * gemm.period * step_cols + s * step_cols / layout.splits);
-    if (blockIdx.y == 0 && index < MOE_PAIR_ROWS)
+    if (blockIdx.y == 0 && index < MOE_WARPGROUP_ROWS)
         packer.write_terms(reinterpret_cast<float *>(item(gemm.row_terms, 0, 1, layout.term_bytes)),
                            index);
     if (blockIdx.x == 0 && blockIdx.y == 0)

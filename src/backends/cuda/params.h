@@ -32,7 +32,7 @@ enum {
 
 typedef struct moe_decode_counters {
     uint32_t ticket[32], chunks_done[32], blocks_done[32];
-    uint32_t tile_parts[MOE_MAX_WIDTH / (2 * MOE_PAIR_ROWS)];
+    uint32_t tile_parts[MOE_MAX_WIDTH / (2 * MOE_WARPGROUP_ROWS)];
 } moe_decode_counters;
 
 /* The context's memory. */
@@ -74,20 +74,21 @@ MOE_INLINE int moe_routing_bytes(int experts) {
     return ((experts + 31) / 32 * 32 * 2 + 64) * 4;
 }
 
-/* A ring of stages in shared memory. A stage holds one step: the codes of two pairs from offset 0,
- * and at these offsets the rest. */
+/* A ring of stages in shared memory. A stage holds one step: the codes of two warpgroup tiles from
+ * offset 0, and at these offsets the rest. */
 typedef struct moe_ring_shape {
     int32_t stages, stage_bytes;
     int32_t tokens, token_scales, scales, row_terms;
 } moe_ring_shape;
 
-/* Some of an expert's rows. Tiles that read the same weights form a team. */
+/* Some of an expert's rows. Tiles that read the same weights form a raster group. */
 typedef struct __attribute__((aligned(16))) moe_token_tile {
     int32_t expert, first_row, rows;
-    int16_t team_rank, team_size;
+    int16_t raster_rank, raster_size;
 } moe_token_tile;
 
-/* A bank's (token, expert) pairs as rows sorted by expert, and the buffers that those index. */
+/* A bank's assignments of tokens to experts, as rows sorted by expert, and the buffers that those
+ * index. */
 typedef struct moe_rows {
     int32_t capacity;
     int32_t tile_rows; /* the most in a token tile */
@@ -178,7 +179,7 @@ typedef struct moe_grouped_params {
     int32_t lookahead;      /* steps before a tile's end at which the next is claimed */
     int32_t prefetch_bytes; /* of its likely first tile, that a block asks L2 for while it waits */
     bool independent;       /* of the kernel just before it, which had waited for the dispatch */
-    bool paired;            /* its blocks are launched in clusters of two */
+    bool clustered;         /* its blocks are launched in clusters of two */
 } moe_grouped_params;
 
 typedef struct moe_combine_params {
@@ -228,7 +229,7 @@ typedef struct moe_gemm_kernels {
     int32_t tile_rows; /* the most tokens in a tile that its registers allow */
     /* A tile with more than swapped_rows costs as much as one with full_rows, if that is not 0. */
     int32_t swapped_rows, full_rows;
-    bool pairs; /* whether grouped blocks can share their weights in clusters of two */
+    bool clusters; /* whether grouped blocks can share their weights in clusters of two */
 } moe_gemm_kernels;
 
 extern const void *const moe_pack_kernel, *const moe_route_kernel;

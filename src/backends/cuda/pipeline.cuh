@@ -2,11 +2,31 @@
 // of weights.
 //
 // One warp decides what its block does next, posts that on the queue and streams the weights. Other
-// warps bring the tokens. Eight consumer warps, four to a pair of row blocks, multiply. The ring is
+// warps bring the tokens. Eight consumer warps, in two warpgroups, multiply. The ring is
 // never drained between pieces of work, so weights keep flowing while a result is stored or a
 // dependency is awaited.
 //
-// An Engine (hopper/engine.cuh, portable/engine.cuh) supplies the copies and the products.
+// An Engine (hopper/engine.cuh, portable/engine.cuh) supplies the copies and the products. All its
+// members are static, and those marked <Codec> are templates.
+//
+//   tile_rows<Codec>       the most tokens in a tile, which the consumers' registers limit
+//   swapped_rows<Codec>    up to this many, weights are the M side and `multiply` runs the tile
+//   TokensAsM              runs wider tiles; needed only where swapped_rows < tile_rows
+//   full_rows<Codec>       the tokens that such a tile costs as much as, or 0
+//   Partner<Codec>         the other block of a cluster, or NoPartner
+//   take_registers<Codec>, give_registers<Codec>
+//                          called once, by the consumers and by the other warps
+//   fetch(barrier, readers, codes, scales, terms)
+//                          by one warp; copies a step's weights to shared memory
+//   fetch_arrivals         how many arrivals that makes on the barrier
+//   fetch_rows<Threads>(barrier, thread, rows)
+//                          copies contiguous token rows; each thread then arrives after its copies
+//   before_fetch_rows()    makes other blocks' acquired stores visible to fetch_rows
+//   fence_async_proxy()    orders this thread's shared-memory accesses before the engine's
+//   prefetch(from, bytes)  by one warp; asks L2 for weights, or does nothing
+//   multiply<Codec, N>(ring, layout, coord, segment, gathered, sums)
+//                          by all consumers; sets sums to the segment's product with N tokens,
+//                          releases each stage but the last, and leaves the ring just past that
 #pragma once
 
 #include "backends/cuda/codec.cuh"
@@ -17,10 +37,10 @@ namespace moe {
 constexpr int consumer_warps = 8, consumer_threads = 32 * consumer_warps;
 
 // A consumer thread's place. Its sums[block][4 j + 2 upper + c] belong to token 8 j + 2 column + c.
-struct Seat {
-    int pair, thread; // within the tile, and within the pair's four warps
+struct ConsumerCoord {
+    int warpgroup, thread; // which of the two consumer warpgroups, and which of its 128 threads
 
-    MOE_DEVICE Seat() : pair(warp_id() / 4), thread(opaque(threadIdx.x % 128)) {}
+    MOE_DEVICE ConsumerCoord() : warpgroup(warp_id() / 4), thread(opaque(threadIdx.x % 128)) {}
     MOE_DEVICE int quad() const { return thread / 4; }
     MOE_DEVICE int column() const { return thread % 4; }
 };
@@ -71,7 +91,7 @@ class Ring {
     template <class Engine>
     MOE_DEVICE void wait_empty_for() const {
         wait_empty();
-        Engine::order_with_engine();
+        Engine::fence_async_proxy();
     }
     MOE_DEVICE void advance() {
         at_stage += shape.stage_bytes, at_barrier += stride;
@@ -87,7 +107,7 @@ class Ring {
     }
 };
 
-// Work items from the deciding warp to all the others. Each warp counts the items for itself.
+// Work items from the producer warp to all the others. Each warp counts the items for itself.
 template <class Item>
 struct Queue {
     static constexpr uint32_t depth = 8;
@@ -154,7 +174,7 @@ struct Mailboxes {
     }
 };
 
-// For an engine whose blocks cannot work in pairs as in hopper/partner.cuh.
+// For an engine whose blocks cannot work in clusters as in hopper/partner.cuh.
 struct NoPartner {
     static constexpr bool possible = false;
 
@@ -167,7 +187,7 @@ struct NoPartner {
 // Who else will want a step's weights.
 enum class Readers { none, later_blocks, partner };
 
-// The deciding warp sends a segment's codes and scales, and with the last step its row terms.
+// The producer warp sends a segment's codes and scales, and with the last step its row terms.
 // They land on the barrier `landing` bytes past the stage's full barrier. `await_stage` is called
 // with each step, and returns once its stage may be written.
 template <class Engine, class Await>
@@ -175,7 +195,7 @@ MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert,
                                uint32_t landing, Readers others, Await await_stage) {
     const moe_gpu_layout &layout = bank.layout;
     const moe_gemm_layout &gemm = layout.gemm[s.gemm];
-    const uint32_t pairs = moe_tile_pairs(&gemm, s.tile);
+    const uint32_t warpgroup_tiles = moe_warpgroup_tiles_in(&gemm, s.tile);
     const uint8_t *data = expert_data(bank, expert);
     const uint8_t *codes = data + gemm.codes +
                            moe_stream_offset(&gemm, s.tile, s.first, gemm.steps, layout.step_bytes);
@@ -187,13 +207,14 @@ MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert,
     ScaleClock clock(layout, s);
     for (int step = s.first; step < s.end; step++) {
         const uint32_t stage = ring.stage(),
-                       scale_bytes = clock.tick() ? pairs * layout.record_bytes : 0;
+                       scale_bytes = clock.tick() ? warpgroup_tiles * layout.record_bytes : 0;
         await_stage(step);
-        Engine::fetch(ring.full() + landing, others, {codes, stage, pairs * layout.step_bytes},
+        Engine::fetch(ring.full() + landing, others,
+                      {codes, stage, warpgroup_tiles * layout.step_bytes},
                       {scales, stage + ring.shape.scales, scale_bytes},
                       {terms, stage + ring.shape.row_terms,
-                       step + 1 == s.end ? pairs * layout.term_bytes : 0});
-        codes += pairs * layout.step_bytes;
+                       step + 1 == s.end ? warpgroup_tiles * layout.term_bytes : 0});
+        codes += warpgroup_tiles * layout.step_bytes;
         scales += scale_bytes;
         ring.advance();
     }
@@ -204,9 +225,10 @@ struct RowTerms {
     float scale[4], bias[4] = {};
 
     // Reads them from the stage that a segment's product left held.
-    MOE_DEVICE RowTerms(const Ring &ring, const moe_gpu_layout &layout, int pair, int quad) {
-        const uint32_t table =
-            ring.previous_stage() + ring.shape.row_terms + pair * layout.term_bytes + quad * 16;
+    MOE_DEVICE RowTerms(const Ring &ring, const moe_gpu_layout &layout, int warpgroup_tile,
+                        int quad) {
+        const uint32_t table = ring.previous_stage() + ring.shape.row_terms +
+                               warpgroup_tile * layout.term_bytes + quad * 16;
         scale[0] = scale[1] = scale[2] = scale[3] = layout.sum_scale;
         if (layout.row_scales)
             load_shared_floats(table, scale);
@@ -224,25 +246,26 @@ MOE_DEVICE uint32_t token_scale_offset(int token) {
 }
 
 MOE_DEVICE float2 block_scales(const Ring &ring, uint32_t stage, const moe_gpu_layout &layout,
-                               int pair) {
+                               int warpgroup_tile) {
     if (!layout.record_bytes)
         return {1.0f, 1.0f};
-    const uint2 both = load_shared_2(stage + ring.shape.scales + pair * 16);
+    const uint2 both = load_shared_2(stage + ring.shape.scales + warpgroup_tile * 16);
     return {__uint_as_float(both.x), __uint_as_float(both.y)};
 }
 
 // Tensor cores keep only about 13 bits of an FP8 sum. So each step starts from zero, and is added
 // here in F32, times its weight and token scales.
 template <int N, int Size>
-MOE_DEVICE void promote(const Ring &ring, const moe_gpu_layout &layout, const Seat &seat, int block,
-                        const float (&step)[N / 2], float (&sums)[Size], int first_token = 0) {
+MOE_DEVICE void promote(const Ring &ring, const moe_gpu_layout &layout, const ConsumerCoord &coord,
+                        int block, const float (&step)[N / 2], float (&sums)[Size],
+                        int first_token = 0) {
     const uint32_t stage = ring.stage();
-    const float2 both = block_scales(ring, stage, layout, seat.pair);
+    const float2 both = block_scales(ring, stage, layout, coord.warpgroup);
     const float weight_scale = block ? both.y : both.x;
 #pragma unroll
     for (int first = 0; first < N / 2; first += 8) {
         float scales[4];
-        load_shared_floats(stage + ring.shape.token_scales + seat.column() * 16 + first * 8 +
+        load_shared_floats(stage + ring.shape.token_scales + coord.column() * 16 + first * 8 +
                                first_token * 4,
                            scales);
 #pragma unroll

@@ -5,7 +5,7 @@
 enum {
     ENOUGH_KIB = 96,         /* of weights in a block's ring, to keep memory busy between tasks */
     MEMORY_BOUND_ROWS = 192, /* an expert with fewer is read more slowly than it is multiplied */
-    TILE_SUM_BYTES = sizeof(float) * 2 * MOE_PAIR_ROWS,
+    TILE_SUM_BYTES = sizeof(float) * 2 * MOE_WARPGROUP_ROWS,
 };
 
 moe_gpu_bank moe_gpu_bank_of(const moe_bank *bank) {
@@ -96,7 +96,8 @@ moe_prefetch moe_decode_prefetch(const moe_bank *bank, int32_t blocks, int32_t n
     const int64_t round = 64LL * 1024;
     const moe_gpu_layout layout = moe_gpu_layout_of(bank);
     const moe_gemm_layout *up = &layout.gemm[MOE_GEMM_UP];
-    const int64_t share = (int64_t)up->pairs * up->steps * layout.step_bytes / blocks / 128 * 128;
+    const int64_t share =
+        (int64_t)up->warpgroup_tiles * up->steps * layout.step_bytes / blocks / 128 * 128;
     if (!bank->experts || share <= nth * round)
         return (moe_prefetch){0};
     return (moe_prefetch){bank->packed + up->codes + nth * round, share,
@@ -145,7 +146,7 @@ static moe_bank_buffers place_bank(const moe_bank *bank, size_t tokens, size_t t
     rows->input = b.token_rows = moe_arena_take(arena, tokens * (size_t)b.token_row_bytes);
     rows->input_bytes =
         b.preparation == MOE_PREPARE_NOTHING ? 2 * bank->hidden : up->steps * MOE_STEP_BYTES;
-    rows->y_bytes = down->pairs * MOE_PAIR_ROWS * 2;
+    rows->y_bytes = down->warpgroup_tiles * MOE_WARPGROUP_ROWS * 2;
     rows->y = moe_arena_take(arena, capacity * (size_t)rows->y_bytes);
     return b;
 }
@@ -165,7 +166,7 @@ static moe_decode_buffers place_sums(const moe_model *model, const moe_bank *ban
 }
 
 static void place_decode(const moe_model *model, size_t tokens, moe_buffers *b, moe_arena *arena) {
-    const size_t tiles = (size_t)moe_ceil_div(model->routed.hidden, 2LL * MOE_PAIR_ROWS);
+    const size_t tiles = (size_t)moe_ceil_div(model->routed.hidden, 2LL * MOE_WARPGROUP_ROWS);
     b->decode[0] = place_sums(model, &model->routed, tokens, (size_t)model->desc.top_k + 1, arena);
     if (!model->shared.experts)
         return;

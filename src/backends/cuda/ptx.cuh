@@ -62,13 +62,13 @@ MOE_DEVICE bool elected() {
 
 // Returns once the kernel before this one has finished. Nothing that it may write, or still read,
 // is touched before this.
-MOE_DEVICE void wait_for_predecessor() {
+MOE_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-MOE_DEVICE void let_successor_start() {
+MOE_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -197,7 +197,7 @@ MOE_DEVICE void discard_line(const void *line) {
     asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-// Safe before wait_for_predecessor, since L2 is coherent.
+// Safe before pdl_wait, since L2 is coherent.
 MOE_DEVICE void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

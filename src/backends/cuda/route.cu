@@ -29,10 +29,10 @@ __global__ void __launch_bounds__(MOE_ROUTE_THREADS)
     const uint32_t spans = (p.states.width + MOE_SPAN - 1) / MOE_SPAN;
     const uint32_t warp = warp_id(), parts = 1 + p.conversions * spans;
     const uint32_t token = blockIdx.x / parts * warps + warp, part = blockIdx.x % parts;
-    let_successor_start();
+    pdl_launch_dependents();
     if (token < p.states.tokens && part == 0)
         Picker(p.choice, token).prefetch();
-    wait_for_predecessor();
+    pdl_wait();
     if (token >= p.states.tokens)
         return;
     if (part == 0) {

@@ -15,20 +15,20 @@ constexpr int warps = MOE_ROUTER_THREADS / 32;
 
 // Both operands are of one 16-bit type, in rows of whole vectors.
 template <class Half>
-struct SameHalves {
-    using Weights = Halves<8>;
+struct Same16BitType {
+    using Weights = Vec16<8>;
     static constexpr int unroll = 2;
-    static MOE_DEVICE Halves<8> load(const void *line, int width, int col) {
-        return col < width ? static_cast<const Halves<8> *>(line)[col / 8] : Halves<8>{};
+    static MOE_DEVICE Vec16<8> load(const void *line, int width, int col) {
+        return col < width ? static_cast<const Vec16<8> *>(line)[col / 8] : Vec16<8>{};
     }
-    static MOE_DEVICE Halves<8> tokens(const moe_states &s, int64_t token, int col) {
+    static MOE_DEVICE Vec16<8> tokens(const moe_states &s, int64_t token, int col) {
         return load(static_cast<const uint16_t *>(s.hidden) + token * s.width, s.width, col);
     }
     static MOE_DEVICE Weights weights(const moe_router_params &p, const void *line, int col) {
         return load(line, p.states.width, col);
     }
-    static MOE_DEVICE void multiply(const moe_router_params &, float *sums, const Halves<8> &lower,
-                                    const Halves<8> &upper, const Weights &w) {
+    static MOE_DEVICE void multiply(const moe_router_params &, float *sums, const Vec16<8> &lower,
+                                    const Vec16<8> &upper, const Weights &w) {
 #pragma unroll
         for (int i = 0; i < 4; i += 2)
             (Half::dtype == MOE_BF16 ? mma_bf16 : mma_f16)(
@@ -43,7 +43,7 @@ struct AnyFloats {
     struct Weights {
         float values[8];
     };
-    static MOE_DEVICE Halves<8> tokens(const moe_states &s, int64_t token, int col) {
+    static MOE_DEVICE Vec16<8> tokens(const moe_states &s, int64_t token, int col) {
         return load_columns<8>(s.hidden, token, s.width, col);
     }
     static MOE_DEVICE Weights weights(const moe_router_params &p, const void *line, int col) {
@@ -58,14 +58,14 @@ struct AnyFloats {
             w.values[i] = col + i < p.states.width ? load_float(line, p.dtype, col + i) : 0.0f;
         return w;
     }
-    static MOE_DEVICE void multiply(const moe_router_params &p, float *sums, const Halves<8> &lower,
-                                    const Halves<8> &upper, const Weights &w) {
+    static MOE_DEVICE void multiply(const moe_router_params &p, float *sums, const Vec16<8> &lower,
+                                    const Vec16<8> &upper, const Weights &w) {
         const auto head = [](float x) { return __float_as_uint(x) & 0xffffe000U; };
         const auto tail = [&](float x) { return __float_as_uint(x - __uint_as_float(head(x))); };
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const float2 l = unpack_halves(p.states.dtype, lower.words[i]);
-            const float2 u = unpack_halves(p.states.dtype, upper.words[i]);
+            const float2 l = unpack_16x2(p.states.dtype, lower.words[i]);
+            const float2 u = unpack_16x2(p.states.dtype, upper.words[i]);
             const uint32_t a[4] = {__float_as_uint(l.x), __float_as_uint(u.x), __float_as_uint(l.y),
                                    __float_as_uint(u.y)};
             mma_tf32(sums, a, tail(w.values[2 * i]), tail(w.values[2 * i + 1]));
@@ -98,13 +98,13 @@ __global__ void __launch_bounds__(MOE_ROUTER_THREADS, 1)
     for (int n = 0; n < N; n++)
         for (int byte = (warp * 4 + part) * 128; byte < line_bytes; byte += warps * 4 * 128)
             prefetch_line(static_cast<const uint8_t *>(lines[n]) + byte);
-    let_successor_start();
-    wait_for_predecessor();
+    pdl_launch_dependents();
+    pdl_wait();
 
     float sums[M][N][4] = {};
     for (int first = warp * 32; first < p.states.width; first += Unroll * warps * 32) {
         typename Operands::Weights w[Unroll][N];
-        Halves<8> x[Unroll][2 * M];
+        Vec16<8> x[Unroll][2 * M];
 #pragma unroll
         for (int u = 0; u < Unroll; u++) {
             const int col = first + u * warps * 32 + part * 8;
@@ -161,6 +161,6 @@ __global__ void __launch_bounds__(MOE_ROUTER_THREADS, 1)
                 moe::router<Operands, MOE_ROUTER_LARGE_TOKENS, MOE_ROUTER_LARGE_EXPERTS>)          \
     }
 
-const void *const moe_router_kernels[3][2] = {MOE_ROUTERS(moe::SameHalves<moe::BF16>),
-                                              MOE_ROUTERS(moe::SameHalves<moe::F16>),
+const void *const moe_router_kernels[3][2] = {MOE_ROUTERS(moe::Same16BitType<moe::BF16>),
+                                              MOE_ROUTERS(moe::Same16BitType<moe::F16>),
                                               MOE_ROUTERS(moe::AnyFloats)};

@@ -216,7 +216,7 @@ class Picker {
   public:
     MOE_DEVICE Picker(const moe_choice &choice, int64_t t) : c(choice), token(t) {}
 
-    // Asks L2 for what choose and weigh will read, which is safe before wait_for_predecessor.
+    // Asks L2 for what choose and weigh will read, which is safe before pdl_wait.
     MOE_DEVICE void prefetch() const {
         const auto fetch = [](const void *array, int64_t row, int count, moe_dtype dtype) {
             const int bytes = count * moe_dtype_size(dtype);

@@ -19,23 +19,24 @@ class TokenReader {
     const uint32_t offset;
 
   public:
-    MOE_DEVICE TokenReader(const Ring &ring, const Seat &seat)
-        : offset(ring.shape.tokens + moe_swizzled(seat.thread % 8, seat.thread / 8 % 4 * 16)) {}
+    MOE_DEVICE TokenReader(const Ring &ring, const ConsumerCoord &coord)
+        : offset(ring.shape.tokens + moe_swizzled(coord.thread % 8, coord.thread / 8 % 4 * 16)) {}
     MOE_DEVICE void read(uint32_t stage, int first_token, int half, uint32_t (&b)[4]) const {
         load_matrices(stage + (offset ^ half * 64) + first_token * MOE_STEP_BYTES, b);
     }
 };
 
-// The most tokens for multiply_narrow.
-constexpr int narrow_rows = 32;
+// The most tokens for multiply_small_n.
+constexpr int small_n_rows = 32;
 
 // With few tokens a step is short, and two warps to a scheduler cannot hide its latencies. So the
 // next step's operands are read into registers before this one's are used.
 template <class Codec, int N, int Size>
-MOE_DEVICE void multiply_narrow(Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
-                                const Segment &s, float (&sums)[2][Size]) {
-    WeightReader<Codec> weights(ring, layout, seat, s);
-    const TokenReader tokens(ring, seat);
+MOE_DEVICE void multiply_small_n(Ring &ring, const moe_gpu_layout &layout,
+                                 const ConsumerCoord &coord, const Segment &s,
+                                 float (&sums)[2][Size]) {
+    WeightReader<Codec> weights(ring, layout, coord, s);
+    const TokenReader tokens(ring, coord);
     struct Operands {
         typename WeightReader<Codec>::Codes codes;
         uint32_t b[N / 8][2][4];
@@ -108,10 +109,11 @@ MOE_DEVICE void add_step(uint32_t stage, const TokenReader &tokens, float (&sums
 }
 
 template <class Codec, int N, int Size>
-MOE_DEVICE void multiply_by_warps(Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
-                                  const Segment &s, float (&sums)[2][Size]) {
-    WeightReader<Codec> weights(ring, layout, seat, s);
-    const TokenReader tokens(ring, seat);
+MOE_DEVICE void multiply_by_warps(Ring &ring, const moe_gpu_layout &layout,
+                                  const ConsumerCoord &coord, const Segment &s,
+                                  float (&sums)[2][Size]) {
+    WeightReader<Codec> weights(ring, layout, coord, s);
+    const TokenReader tokens(ring, coord);
     clear<N>(sums);
 #pragma unroll 1
     for (int step = s.first; step < s.end; step++) {
@@ -125,7 +127,7 @@ MOE_DEVICE void multiply_by_warps(Ring &ring, const moe_gpu_layout &layout, cons
                 add_step<Codec, N>(ring.stage(), tokens, partial, [&](int, int j, uint32_t(&a)[4]) {
                     weights.expand(codes, block, j, a);
                 });
-                promote<N>(ring, layout, seat, block, partial[0], sums[block]);
+                promote<N>(ring, layout, coord, block, partial[0], sums[block]);
             }
         } else {
             add_step<Codec, N>(ring.stage(), tokens, sums, [&](int block, int j, uint32_t(&a)[4]) {

@@ -18,11 +18,11 @@ class Expander {
   public:
     using Codes = typename Codec::Codes;
 
-    MOE_DEVICE Expander(const Ring &ring, const moe_gpu_layout &l, const Seat &seat,
+    MOE_DEVICE Expander(const Ring &ring, const moe_gpu_layout &l, const ConsumerCoord &coord,
                         const Segment &s)
-        : layout(l), quad(seat.quad()),
-          codes_offset(seat.pair * Codec::step_bytes + seat.thread * 16),
-          record_offset(ring.shape.scales + seat.pair * l.record_bytes), clock(l, s) {}
+        : layout(l), quad(coord.quad()),
+          codes_offset(coord.warpgroup * Codec::step_bytes + coord.thread * 16),
+          record_offset(ring.shape.scales + coord.warpgroup * l.record_bytes), clock(l, s) {}
 
     MOE_DEVICE Codes read_codes(uint32_t stage) const { return Codec::load(stage + codes_offset); }
     // Once for each step, in order.
@@ -47,10 +47,11 @@ class FragmentLoader {
         uint32_t fragments[2][4][4];
     };
 
-    MOE_DEVICE FragmentLoader(const Ring &, const moe_gpu_layout &, const Seat &seat,
+    MOE_DEVICE FragmentLoader(const Ring &, const moe_gpu_layout &, const ConsumerCoord &coord,
                               const Segment &)
-        : offset(moe_swizzled(seat.pair * MOE_PAIR_ROWS + seat.thread / 32 * 16 + seat.thread % 16,
-                              seat.thread / 16 % 2 * 16)) {}
+        : offset(moe_swizzled(coord.warpgroup * MOE_WARPGROUP_ROWS + coord.thread / 32 * 16 +
+                                  coord.thread % 16,
+                              coord.thread / 16 % 2 * 16)) {}
 
     MOE_DEVICE Codes read_codes(uint32_t stage) const {
         Codes codes;

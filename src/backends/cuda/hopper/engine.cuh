@@ -1,8 +1,8 @@
-// Hopper's engine: bulk copies, and wgmma by one warpgroup for each pair of row blocks.
+// Hopper's engine: bulk copies, and wgmma by one warpgroup for each half of a tile's rows.
 #pragma once
 
+#include "backends/cuda/hopper/fp8_tokens_as_m.cuh"
 #include "backends/cuda/hopper/partner.cuh"
-#include "backends/cuda/hopper/tall_fp8.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
 #include "backends/cuda/weights.cuh"
 
@@ -20,15 +20,15 @@ class Hopper {
 
     // A step stays in flight while the next is issued.
     template <class Codec, int N, int Size>
-    static MOE_DEVICE void multiply_dense(Ring &ring, const Seat &seat, int steps, bool gathered,
-                                          float (&sums)[2][Size]) {
+    static MOE_DEVICE void multiply_dense(Ring &ring, const ConsumerCoord &coord, int steps,
+                                          bool gathered, float (&sums)[2][Size]) {
         __builtin_assume(steps > 0);
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             wait_for_stage(ring, gathered);
             wgmma_fence();
-            issue_block<Codec, N>(ring, seat, 0, sums[0], step);
-            issue_block<Codec, N>(ring, seat, 1, sums[1], step);
+            issue_block<Codec, N>(ring, coord, 0, sums[0], step);
+            issue_block<Codec, N>(ring, coord, 1, sums[1], step);
             wgmma_commit();
             wgmma_wait<1>();
             if (step)
@@ -39,15 +39,16 @@ class Hopper {
 
     // One warpgroup's promotion hides under the other's products.
     template <int N, int Size>
-    static MOE_DEVICE void multiply_fp8(Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
-                                        int steps, bool gathered, float (&sums)[2][Size]) {
+    static MOE_DEVICE void multiply_fp8(Ring &ring, const moe_gpu_layout &layout,
+                                        const ConsumerCoord &coord, int steps, bool gathered,
+                                        float (&sums)[2][Size]) {
         float partial[2][N / 2] = {};
         clear<N>(sums);
         __builtin_assume(steps > 0);
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             wait_for_stage(ring, gathered);
-            add_fp8_step<N>(ring, layout, seat, partial, sums);
+            add_fp8_step<N>(ring, layout, coord, partial, sums);
             ring.advance();
             if (step + 1 < steps)
                 ring.release_previous();
@@ -59,10 +60,10 @@ class Hopper {
     // ends: ptxas would then serialize every wgmma, which the build treats as an error.
     template <class Codec, int N, int Size>
     static MOE_DEVICE void multiply_expanded(Ring &ring, const moe_gpu_layout &layout,
-                                             const Seat &seat, const Segment &s, bool gathered,
-                                             float (&sums)[2][Size]) {
+                                             const ConsumerCoord &coord, const Segment &s,
+                                             bool gathered, float (&sums)[2][Size]) {
         constexpr Operands types = Codec::bf16 ? Operands::bf16_registers : Operands::f16_registers;
-        Expander<Codec> weights(ring, layout, seat, s);
+        Expander<Codec> weights(ring, layout, coord, s);
         typename Codec::Codes codes;
         uint32_t a[2][4][4];
         const auto expand = [&](int block) {
@@ -109,16 +110,16 @@ class Hopper {
     // What a consumer's registers hold, beside FP8's partial sums or two blocks' fragments and
     // scales.
     template <class Codec>
-    static constexpr int tile_rows = Codec::fp8       ? TallFp8::most_rows
-                                     : Codec::wide    ? 144
-                                     : Codec::expands ? 160
-                                                      : 192;
+    static constexpr int tile_rows = Codec::fp8           ? Fp8TokensAsM::most_rows
+                                     : Codec::split_scale ? 144
+                                     : Codec::expands     ? 160
+                                                          : 192;
     // Beyond this, FP8 tokens become the M side.
     template <class Codec>
     static constexpr int swapped_rows = Codec::fp8 ? 64 : tile_rows<Codec>;
-    using Tall = TallFp8;
+    using TokensAsM = Fp8TokensAsM;
     template <class Codec>
-    static constexpr int full_rows = Codec::fp8 ? TallFp8::full_rows : 0;
+    static constexpr int full_rows = Codec::fp8 ? Fp8TokensAsM::full_rows : 0;
     static constexpr int fetch_arrivals = 1;
     // Expanded weights are small for the time that they take, and gain nothing.
     template <class Codec>
@@ -133,8 +134,8 @@ class Hopper {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Codec::fp8 ? 40 : 56));
     }
 
-    static MOE_DEVICE void order_with_engine() {
-        fence_async_proxy();
+    static MOE_DEVICE void fence_async_proxy() {
+        moe::fence_async_proxy();
     }
 
     // By a whole warp, which thereby makes its arrivals on `barrier`.
@@ -179,16 +180,17 @@ class Hopper {
     // Sets `sums` to a segment's product with N tokens, and leaves its last stage held. `gathered`
     // says that threads' copies wrote the tokens.
     template <class Codec, int N, int Size>
-    static MOE_DEVICE void multiply(Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
-                                    const Segment &s, bool gathered, float (&sums)[2][Size]) {
+    static MOE_DEVICE void multiply(Ring &ring, const moe_gpu_layout &layout,
+                                    const ConsumerCoord &coord, const Segment &s, bool gathered,
+                                    float (&sums)[2][Size]) {
         if constexpr (Codec::fp8) {
-            multiply_fp8<N>(ring, layout, seat, s.end - s.first, gathered, sums);
+            multiply_fp8<N>(ring, layout, coord, s.end - s.first, gathered, sums);
         } else {
             pin<N / 2>(sums[0]), pin<N / 2>(sums[1]);
             if constexpr (Codec::expands)
-                multiply_expanded<Codec, N>(ring, layout, seat, s, gathered, sums);
+                multiply_expanded<Codec, N>(ring, layout, coord, s, gathered, sums);
             else
-                multiply_dense<Codec, N>(ring, seat, s.end - s.first, gathered, sums);
+                multiply_dense<Codec, N>(ring, coord, s.end - s.first, gathered, sums);
             wgmma_wait<0>();
             pin<N / 2>(sums[0]), pin<N / 2>(sums[1]);
         }

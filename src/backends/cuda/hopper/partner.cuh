@@ -1,4 +1,4 @@
-// The other block of a cluster of two, as a deciding warp sees it.
+// The other block of a cluster of two, as a producer warp sees it.
 //
 // Where experts have several token tiles, power limits the clock, and each tile's reading the
 // weights from L2 again spends some. So two blocks take consecutive tickets, and where those name

@@ -157,12 +157,13 @@ MOE_WGMMA(192, MOE_NAMES_192, MOE_SUMS_192)
 
 // Issues one step of one block of weights, with both operands in shared memory.
 template <class Codec, int N>
-MOE_DEVICE void issue_block(const Ring &ring, const Seat &seat, int block, float *sums, bool add,
-                            int first_token = 0) {
+MOE_DEVICE void issue_block(const Ring &ring, const ConsumerCoord &coord, int block, float *sums,
+                            bool add, int first_token = 0) {
     constexpr Operands types = Codec::fp8                       ? Operands::e4m3
                                : Codec::Half::dtype == MOE_BF16 ? Operands::bf16
                                                                 : Operands::f16;
-    const uint32_t a = descriptor(ring.stage() + (2 * seat.pair + block) * Codec::step_bytes / 2);
+    const uint32_t a =
+        descriptor(ring.stage() + (2 * coord.warpgroup + block) * Codec::step_bytes / 2);
     const uint32_t b = descriptor(ring.stage() + ring.shape.tokens + first_token * MOE_STEP_BYTES);
 #pragma unroll
     for (int j = 0; j < 4; j++)
@@ -172,18 +173,18 @@ MOE_DEVICE void issue_block(const Ring &ring, const Seat &seat, int block, float
 
 // Adds one step of a swapped FP8 tile of N tokens to `sums`, by way of `partial`.
 template <int N, int Size>
-MOE_DEVICE void add_fp8_step(const Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
-                             float (&partial)[2][N / 2], float (&sums)[2][Size],
-                             int first_token = 0) {
+MOE_DEVICE void add_fp8_step(const Ring &ring, const moe_gpu_layout &layout,
+                             const ConsumerCoord &coord, float (&partial)[2][N / 2],
+                             float (&sums)[2][Size], int first_token = 0) {
     pin<N / 2>(partial[0]), pin<N / 2>(partial[1]);
     wgmma_fence();
-    issue_block<Fp8, N>(ring, seat, 0, partial[0], false, first_token);
-    issue_block<Fp8, N>(ring, seat, 1, partial[1], false, first_token);
+    issue_block<Fp8, N>(ring, coord, 0, partial[0], false, first_token);
+    issue_block<Fp8, N>(ring, coord, 1, partial[1], false, first_token);
     wgmma_commit();
     wgmma_wait<0>();
     pin<N / 2>(partial[0]), pin<N / 2>(partial[1]);
-    promote<N>(ring, layout, seat, 0, partial[0], sums[0], first_token);
-    promote<N>(ring, layout, seat, 1, partial[1], sums[1], first_token);
+    promote<N>(ring, layout, coord, 0, partial[0], sums[0], first_token);
+    promote<N>(ring, layout, coord, 1, partial[1], sums[1], first_token);
 }
 
 } // namespace moe

@@ -31,7 +31,7 @@ class Portable {
     static MOE_DEVICE void take_registers() {}
     template <class Codec>
     static MOE_DEVICE void give_registers() {}
-    static MOE_DEVICE void order_with_engine() {}
+    static MOE_DEVICE void fence_async_proxy() {}
     static MOE_DEVICE void before_fetch_rows() {}
     static MOE_DEVICE void prefetch(const uint8_t *, uint32_t) {}
 
@@ -54,9 +54,10 @@ class Portable {
     }
 
     template <class Codec, int N, int Size>
-    static MOE_DEVICE void multiply(Ring &ring, const moe_gpu_layout &layout, const Seat &seat,
-                                    const Segment &s, bool, float (&sums)[2][Size]) {
-        multiply_by_warps<Codec, N>(ring, layout, seat, s, sums);
+    static MOE_DEVICE void multiply(Ring &ring, const moe_gpu_layout &layout,
+                                    const ConsumerCoord &coord, const Segment &s, bool,
+                                    float (&sums)[2][Size]) {
+        multiply_by_warps<Codec, N>(ring, layout, coord, s, sums);
     }
 };
 

@@ -1,12 +1,12 @@
-// FP8 tiles with many tokens, which run unswapped: each warpgroup multiplies 64 tokens (M) by both
-// pairs (N), one after the other.
+// FP8 tiles with many tokens, where tokens are the M side: each warpgroup multiplies 64 tokens by
+// both warpgroup tiles of weights (N), one after the other.
 //
 // A thread then holds two tokens rather than many, so promotion needs no loads and no extra
 // multiplies, and a token's largest activation is two shuffles away. Every sum goes through the
 // same operations as in a swapped tile.
 //
-// A few tokens beyond those 128 ride along as a swapped tile on the same stages. As a task of their
-// own they would bring all the weights into a block again.
+// Up to 16 tail tokens beyond those 128 are multiplied as a swapped tile from the same stages. As a
+// task of their own they would bring all the weights into a block again.
 #pragma once
 
 #include "backends/cuda/epilogue.cuh"
@@ -14,9 +14,9 @@
 
 namespace moe {
 
-class TallFp8 {
+class Fp8TokensAsM {
   public:
-    static constexpr int full_rows = 128, riders = 16, most_rows = full_rows + riders;
+    static constexpr int full_rows = 128, tail_tokens = 16, most_rows = full_rows + tail_tokens;
 
   private:
     const moe_grouped_params &p;
@@ -24,25 +24,27 @@ class TallFp8 {
     const Task &task;
     // The thread's tokens are this one and the eighth after it.
     const int token = threadIdx.x / 32 * 16 + lane_id() / 4, column = lane_id() % 4;
-    float sums[2][64], rider_sums[2][riders / 2];
+    float sums[2][64], tail_sums[2][tail_tokens / 2];
 
-    // Row `upper` of `block` in quad 8 w + 2 column + c of a pair, for the thread's token u.
-    MOE_DEVICE float &sum(int pair, int u, int w, int c, int block, int upper) {
-        return sums[pair][block * 32 + w * 8 + upper * 4 + u * 2 + c];
+    // Row `upper` of `block` in quad 8 w + 2 column + c of a warpgroup tile, for the thread's token
+    // u.
+    MOE_DEVICE float &sum(int warpgroup_tile, int u, int w, int c, int block, int upper) {
+        return sums[warpgroup_tile][block * 32 + w * 8 + upper * 4 + u * 2 + c];
     }
 
     // Output i of the four (gated) or eight consecutive ones that those quads hold.
     template <bool Gated>
-    MOE_DEVICE float &output(int pair, int u, int w, int i) {
-        return Gated ? sum(pair, u, w, i / 2, 0, i % 2) : sum(pair, u, w, i / 4, i / 2 % 2, i % 2);
+    MOE_DEVICE float &output(int warpgroup_tile, int u, int w, int i) {
+        return Gated ? sum(warpgroup_tile, u, w, i / 2, 0, i % 2)
+                     : sum(warpgroup_tile, u, w, i / 4, i / 2 % 2, i % 2);
     }
 
-    MOE_DEVICE int first_output(bool gated, int pair, int w) const {
-        return moe_output_row(gated, 2 * task.tile + pair, 8 * w + 2 * column, 0, 0);
+    MOE_DEVICE int first_output(bool gated, int warpgroup_tile, int w) const {
+        return moe_output_row(gated, 2 * task.tile + warpgroup_tile, 8 * w + 2 * column, 0, 0);
     }
 
-    MOE_DEVICE bool has_pair(int pair) const {
-        return 2 * task.tile + pair < layout.gemm[task.gemm].pairs;
+    MOE_DEVICE bool has_warpgroup_tile(int warpgroup_tile) const {
+        return 2 * task.tile + warpgroup_tile < layout.gemm[task.gemm].warpgroup_tiles;
     }
 
     MOE_DEVICE void read_scales(const Ring &ring, uint32_t stage, uint32_t own,
@@ -58,11 +60,12 @@ class TallFp8 {
                 __fmul_rn(tokens[i % 2], i / 2 % 2 ? blocks[i / 4].y : blocks[i / 4].x);
     }
 
-    MOE_DEVICE void finish_riders(const Ring &ring, const Seat &seat, Maxima &maxima, float fixed) {
+    MOE_DEVICE void finish_tail(const Ring &ring, const ConsumerCoord &coord, Maxima &maxima,
+                                float fixed) {
         Task own = task;
         own.first_row += full_rows, own.rows -= full_rows;
-        const Epilogue<Fp8, riders / 2> epilogue(p, own, seat, rider_sums);
-        epilogue.apply(RowTerms(ring, layout, seat.pair, seat.quad()));
+        const Epilogue<Fp8, tail_tokens / 2> epilogue(p, own, coord, tail_sums);
+        epilogue.apply(RowTerms(ring, layout, coord.warpgroup, coord.quad()));
         if (task.gemm == MOE_GEMM_UP)
             epilogue.finish_up(maxima, fixed);
         else
@@ -70,12 +73,12 @@ class TallFp8 {
     }
 
     // Leaves the last stage held.
-    template <bool Riders>
-    MOE_DEVICE void multiply(Ring &ring, const Seat &seat) {
+    template <bool HasTail>
+    MOE_DEVICE void multiply(Ring &ring, const ConsumerCoord &coord) {
         const int steps = layout.gemm[task.gemm].steps, first_token = warp_id() / 4 * 64;
         float partial[64] = {};
         clear<full_rows>(sums);
-        clear<riders>(rider_sums);
+        clear<tail_tokens>(tail_sums);
         const bool gathered = task.gemm == MOE_GEMM_UP;
         const uint32_t own_scales = ring.shape.token_scales + token_scale_offset(token);
         wait_for_stage(ring, gathered);
@@ -84,14 +87,14 @@ class TallFp8 {
         for (int step = 0; step < steps; step++) {
             const uint32_t stage = ring.stage(), empty = ring.empty();
             const uint32_t a = descriptor(stage + ring.shape.tokens + first_token * MOE_STEP_BYTES);
-            if constexpr (Riders) {
-                float own[2][riders / 2] = {};
-                add_fp8_step<riders>(ring, layout, seat, own, rider_sums, full_rows);
+            if constexpr (HasTail) {
+                float own[2][tail_tokens / 2] = {};
+                add_fp8_step<tail_tokens>(ring, layout, coord, own, tail_sums, full_rows);
             }
-            float scales[2][2][2]; // by pair, block and token
+            float scales[2][2][2]; // by warpgroup tile, block and token
 #pragma unroll
-            for (int pair = 0; pair < 2; pair++) {
-                const uint32_t b = descriptor(stage + pair * Fp8::step_bytes);
+            for (int warpgroup_tile = 0; warpgroup_tile < 2; warpgroup_tile++) {
+                const uint32_t b = descriptor(stage + warpgroup_tile * Fp8::step_bytes);
                 pin<64>(partial);
                 wgmma_fence();
 #pragma unroll
@@ -100,7 +103,7 @@ class TallFp8 {
                                                       a + j * descriptor_step);
                 wgmma_commit();
                 // All else that a step needs is done while a product runs.
-                if (pair == 0) {
+                if (warpgroup_tile == 0) {
                     read_scales(ring, stage, own_scales, scales);
                 } else {
                     ring.advance();
@@ -109,12 +112,13 @@ class TallFp8 {
                 }
                 wgmma_wait<0>();
                 pin<64>(partial);
-                if (pair == 1 && step + 1 < steps)
+                if (warpgroup_tile == 1 && step + 1 < steps)
                     barrier_arrive_warp(empty);
 #pragma unroll
                 for (int i = 0; i < 64; i++)
-                    sums[pair][i] =
-                        fmaf(partial[i], scales[pair][i / 32][i / 2 % 2], sums[pair][i]);
+                    sums[warpgroup_tile][i] =
+                        fmaf(partial[i], scales[warpgroup_tile][i / 32][i / 2 % 2],
+                             sums[warpgroup_tile][i]);
             }
         }
     }
@@ -123,11 +127,11 @@ class TallFp8 {
         if (layout.term_bytes) {
 #pragma unroll
             for (int q = 0; q < 16; q++) {
-                const int pair = q / 8, w = q / 2 % 4, c = q % 2;
-                const RowTerms terms(ring, layout, pair, 8 * w + 2 * column + c);
+                const int warpgroup_tile = q / 8, w = q / 2 % 4, c = q % 2;
+                const RowTerms terms(ring, layout, warpgroup_tile, 8 * w + 2 * column + c);
 #pragma unroll
                 for (int i = 0; i < 8; i++) {
-                    float &value = sum(pair, i / 4, w, c, i / 2 % 2, i % 2);
+                    float &value = sum(warpgroup_tile, i / 4, w, c, i / 2 % 2, i % 2);
                     value = terms.apply(i / 2 % 2, i % 2, value);
                 }
             }
@@ -135,20 +139,22 @@ class TallFp8 {
         ring.release_previous();
     }
 
-    // Quantizes and stores one step of the second product: both pairs if gated, else `first_pair`.
+    // Quantizes and stores one step of the second product: both warpgroup tiles if gated, else
+    // `first_warpgroup_tile`.
     template <bool Gated>
-    MOE_DEVICE void store_step(int first_pair, float fixed) {
-        constexpr int pairs = Gated ? 2 : 1, run = Gated ? 4 : 8;
-        const int step = first_output(Gated, first_pair, 0) / MOE_STEP_BYTES;
+    MOE_DEVICE void store_step(int first_warpgroup_tile, float fixed) {
+        constexpr int warpgroup_tiles = Gated ? 2 : 1, run = Gated ? 4 : 8;
+        const int step = first_output(Gated, first_warpgroup_tile, 0) / MOE_STEP_BYTES;
         const int64_t first_row = int64_t{step} * p.rows.capacity + task.first_row;
-        if (!has_pair(first_pair))
+        if (!has_warpgroup_tile(first_warpgroup_tile))
             return;
 #pragma unroll
         for (int u = 0; u < 2; u++) {
             float values[32];
 #pragma unroll
             for (int i = 0; i < 32; i++)
-                values[i] = output<Gated>(first_pair + i / (32 / pairs), u, i / run % 4, i % run);
+                values[i] = output<Gated>(first_warpgroup_tile + i / (32 / warpgroup_tiles), u,
+                                          i / run % 4, i % run);
             const float scale = input_scale(values, fixed), inverse = __frcp_rn(scale);
             const int row = token + 8 * u;
             const bool exists = row < task.rows;
@@ -188,8 +194,9 @@ class TallFp8 {
             for (int i = 0; i < 64; i++)
                 sums[i / 32][i % 32] = activation(sums[i / 32][i % 32], sums[i / 32][i % 32 + 32]);
         });
-        // A last tile's missing pair multiplied stale memory, and pads the step that is read.
-        if (!has_pair(1)) {
+        // A last tile's missing warpgroup tile multiplied stale memory, and pads the step that is
+        // read.
+        if (!has_warpgroup_tile(1)) {
 #pragma unroll
             for (int i = 0; i < 32; i++)
                 sums[1][i] = 0.0f;
@@ -200,27 +207,27 @@ class TallFp8 {
     MOE_DEVICE void finish_down() {
 #pragma unroll
         for (int q = 0; q < 16; q++) {
-            const int u = q / 8, pair = q / 4 % 2, w = q % 4, row = token + 8 * u;
+            const int u = q / 8, warpgroup_tile = q / 4 % 2, w = q % 4, row = token + 8 * u;
             float values[8];
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                values[i] = output<false>(pair, u, w, i);
+                values[i] = output<false>(warpgroup_tile, u, w, i);
             uint8_t *to = p.rows.y + int64_t{task.first_row + row} * p.rows.y_bytes +
-                          2 * first_output(false, pair, w);
-            if (row < task.rows && has_pair(pair))
-                *reinterpret_cast<Halves<8> *>(to) = Halves<8>::pack(Fp8::Half::dtype, values);
+                          2 * first_output(false, warpgroup_tile, w);
+            if (row < task.rows && has_warpgroup_tile(warpgroup_tile))
+                *reinterpret_cast<Vec16<8> *>(to) = Vec16<8>::pack(Fp8::Half::dtype, values);
         }
     }
 
   public:
-    MOE_DEVICE TallFp8(const moe_grouped_params &params, const Task &t) : p(params), task(t) {}
+    MOE_DEVICE Fp8TokensAsM(const moe_grouped_params &params, const Task &t) : p(params), task(t) {}
 
-    MOE_DEVICE void run(Ring &ring, const Seat &seat, Maxima &maxima, float fixed_scale) {
+    MOE_DEVICE void run(Ring &ring, const ConsumerCoord &coord, Maxima &maxima, float fixed_scale) {
         if (task.rows > full_rows) {
-            multiply<true>(ring, seat);
-            finish_riders(ring, seat, maxima, fixed_scale);
+            multiply<true>(ring, coord);
+            finish_tail(ring, coord, maxima, fixed_scale);
         } else {
-            multiply<false>(ring, seat);
+            multiply<false>(ring, coord);
         }
         apply_terms(ring);
         if (task.gemm == MOE_GEMM_UP)
