@@ -378,7 +378,8 @@ MOE_API moe_status moe_layer_load(moe_layer *layer, const moe_checkpoint *checkp
 /* ---- Forward ---- */
 
 /* Counters that every call leaves clean. Calls that may overlap need a context each, so keep one
- * per stream; any layers on its device can share it. */
+ * per stream, or per graph where graphs are replayed at the same time; any layers on its device
+ * can share it. Calls that overlap on one give no valid output, and their launches may trap. */
 typedef struct moe_context moe_context;
 
 MOE_API moe_status moe_context_create(const moe_device *device, moe_context **context);
@@ -413,6 +414,9 @@ typedef struct moe_call {
     size_t workspace_size;
     moe_context *context;
     void *stream;
+    /* Optional [T]: true for a row that only pads the batch. Its output and routing may then be
+     * anything, and a GPU reads no expert's weights for it. */
+    const bool *padding;
 } moe_call;
 
 #define MOE_CALL_INIT MOE_INIT_(moe_call, MOE_SET_(size, sizeof(moe_call)))

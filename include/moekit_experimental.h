@@ -130,6 +130,25 @@ MOE_API moe_status moe_stored_expand(const moe_stored *stored, float *weights);
 MOE_API moe_status moe_layer_set_stored(moe_layer *layer, int32_t expert, const moe_stored *gate,
                                         const moe_stored *up, const moe_stored *down, void *stream);
 
+/* ---- For engines ---- */
+
+/* As moe_layer_set_router, but copies nothing: the arrays become the layer's own, so every call
+ * reads them and whatever sets the router writes to them. They are on the layer's device, 16-byte
+ * aligned, and outlive its calls. Not for a layer with latent experts. */
+MOE_API moe_status moe_layer_borrow_router(moe_layer *layer, const moe_router *router);
+
+/* The packed bytes of `expert`, or 0 if this rank does not hold it. A layer's memory begins with
+ * its routed experts, in order, and then the shared one. Between layers with one description and
+ * kind of device, whichever their ep_rank, a routed expert's bytes may be copied from any place to
+ * any. */
+MOE_API size_t moe_layer_expert_bytes(const moe_layer *layer, int32_t expert);
+
+/* The context for calls that `stream` is capturing, or NULL if it is not being captured. Each graph
+ * gets its own, so graphs may be replayed at the same time. The library takes it back when the
+ * graph and its instances are destroyed: never destroy it yourself. */
+MOE_API moe_status moe_context_of_capture(const moe_device *device, void *stream,
+                                          moe_context **context);
+
 /* ---- Collectives ---- */
 
 /* Every rank sends `bytes` to every rank, itself included. */

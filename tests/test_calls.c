@@ -60,7 +60,7 @@ static void bad_calls_write_nothing(void **state) {
     (void)state;
     ASSERT_REFUSED(moe_forward(NULL, &f.call), MOE_INVALID, "layer is NULL");
     ASSERT_REFUSED(moe_forward(f.layer, NULL), MOE_INVALID, "moe_call is NULL");
-    REFUSES("moe_call.size", c.size = sizeof c - 8);
+    REFUSES("moe_call.size", c.size = sizeof c - 4);
     REFUSES("tokens is -1", c.tokens = -1);
     REFUSES("tokens", c.tokens = INT64_MAX);
     REFUSES("entry is 3", c.entry = 3);

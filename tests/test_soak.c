@@ -1,6 +1,8 @@
 /* What an engine does for weeks: graphs replayed with changing routing over one workspace and one
  * context, from several threads, and beside other work. Every output is checked. */
+#include "core/error.h"
 #include "support/replay.h"
+#include "support/rig.h"
 
 #include <stdio.h>
 
@@ -35,7 +37,7 @@ static moe_desc layer_at(int index) {
     return desc;
 }
 
-/* Experts of several token tiles, for which blocks are launched in pairs. */
+/* Experts of several token tiles, for which blocks are launched in clusters. */
 static const int64_t prefill[GRAPH_CALLS] = {1300, 5, 700};
 
 /* The layers take the neighbours in turn. */
@@ -76,11 +78,77 @@ static void beside_other_work(void) {
     neighbour_destroy(neighbours[1]);
 }
 
+/* Three calls, each of which reads the output of the one before and overwrites its input. */
+typedef struct chain {
+    const moe_layer *layer;
+    bool waits; /* for each call, so that no launch overlaps another call's */
+} chain;
+
+static moe_status run_chain(void *argument) {
+    const chain *c = argument;
+    moe_call call = main_rig()->call;
+    for (int i = 0; i < GRAPH_CALLS; i++) {
+        MOE_TRY(moe_forward(c->layer, &call));
+        if (c->waits)
+            MOE_TRY(suite_memory()->wait(call.stream));
+        void *input = (void *)call.hidden;
+        call.hidden = call.output;
+        call.output = input;
+    }
+    return MOE_OK;
+}
+
+static bool fetch_output(const batch *b, void *to) {
+    const rig *r = main_rig();
+    return succeeded(suite_memory()->copy(to, r->call.output, b->output_bytes, r->stream)) &&
+           succeeded(suite_memory()->wait(r->stream));
+}
+
+/* Two batches take turns, so that whatever a launch reads too early belongs to the other. */
+static void replay_chain(pool *p, const moe_layer *layer, int64_t tokens, int replays) {
+    batch batches[2];
+    bool good = true;
+    step("T%d", (int)tokens);
+    for (uint32_t i = 0; i < 2; i++) {
+        batches[i] = batch_create(p, (trial){.tokens = tokens, .seed = i + 1});
+        good = good && rig_load(main_rig(), layer, &batches[i].call) &&
+               succeeded(run_chain(&(chain){layer, true})) &&
+               fetch_output(&batches[i], batches[i].call.output);
+    }
+    const size_t bytes = batches[0].output_bytes;
+    void *output = scratch(1, bytes);
+    EXPECT(!good || memcmp(batches[0].call.output, batches[1].call.output, bytes) != 0,
+           "the two batches end alike");
+    graph g = {run_chain, &(chain){layer, false}, main_rig()->stream, NULL};
+    good = good && succeeded(graph_capture(&g));
+    for (int i = 0; good && i < replays; i++) {
+        const batch *b = &batches[i % 2];
+        good = rig_load(main_rig(), layer, &b->call) && succeeded(graph_replay(&g)) &&
+               fetch_output(b, output) && check_same_bits(p, output, b->call.output, tokens);
+    }
+    graph_destroy(&g);
+    batch_destroy(&batches[0]);
+    batch_destroy(&batches[1]);
+}
+
+static void each_output_is_the_next_input(void) {
+    for (int i = 0; i < MOE_COUNT(layers); i++) {
+        const moe_desc desc = layer_at(i);
+        pool p = pool_create(&desc, 17);
+        for (walk w = walk_over("", &desc); walk_next_loaded(&w);) {
+            replay_chain(&p, w.layer, 3, on_gpu() ? 150 : 2);
+            replay_chain(&p, w.layer, w.monolithic ? 8 : 40, on_gpu() ? 150 : 2);
+        }
+        pool_destroy(&p);
+    }
+}
+
 int main(int argc, char **argv) {
     static const suite_test tests[] = {
         SUITE_TEST(one_stream_alone),
         SUITE_TEST(threads_share_a_layer),
         SUITE_TEST(beside_other_work),
+        SUITE_TEST(each_output_is_the_next_input),
     };
     return suite_main(argc, argv, tests, MOE_COUNT(tests));
 }

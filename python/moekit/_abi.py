@@ -176,7 +176,7 @@ class RankPart(_Sized):
 
 
 # moe_call. Packing its bytes at once takes a tenth of the time that setting ctypes fields does.
-CALL = struct.Struct("Nq7P4iPNPP")
+CALL = struct.Struct("Nq7P4iPNPPP")
 
 _RANK = (POINTER(Desc), POINTER(Device), POINTER(Parallel))
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -212,6 +212,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "moe_checkpoint_close": (None, c_void_p),
     "moe_checkpoint_describe": (i32, c_void_p, POINTER(i32), POINTER(Desc)),
     "moe_context_create": (i32, POINTER(Device), c_void_p),
+    "moe_context_destroy": (None, c_void_p),
+    "moe_context_of_capture": (i32, POINTER(Device), c_void_p, c_void_p),
+    "moe_layer_borrow_router": (i32, c_void_p, POINTER(Router)),
+    "moe_layer_expert_bytes": (c_size_t, c_void_p, i32),
     "moe_workspace_size": (c_size_t, c_void_p, i64),
     "moe_forward": (i32, c_void_p, c_char_p),
     "moe_route": (i32, c_void_p, c_char_p),

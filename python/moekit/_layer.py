@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from . import _abi
 from ._abi import CALL, FLOATS, FROM_HIDDEN, FROM_IDS, FROM_LOGITS, INTEGERS, check, lib
-from ._contexts import contexts_of
+from ._contexts import context_of, handle_of_capture
 from ._describe import device_facts, format_of, verdicts
 from ._matrix import Expert, address, narrowed
 
 _ALIGNMENT = 256
+_BOOLS = {torch.bool: 0}
 _SHARED_EXPERT = -1
 # With less workspace than a call could use, the library works through its tokens in chunks.
 _MOST_WORKSPACE = 1 << 30
@@ -58,6 +58,8 @@ class Layer:
         self.width: int = desc.hidden_size
         self.top_k: int = desc.top_k
         self.calls = 0
+        self.context_per_graph = True
+        self.borrowed: list[Tensor] = []
         self.workspace_sizes: dict[int, int] = {}
         handle = ctypes.c_void_p()
         with self.setting_up():
@@ -65,7 +67,6 @@ class Layer:
             self.packed = self._create(handle)
             # Not at exit, when a daemon thread may still be in a call.
             weakref.finalize(self, lib.moe_layer_destroy, handle).atexit = False  # type: ignore
-            self.contexts = contexts_of(self.facts)
         self.handle = handle.value
         self.most_workspace = max(_MOST_WORKSPACE, lib.moe_workspace_size(handle, 1))
         _by_address[self.packed.data_ptr()] = self
@@ -148,6 +149,15 @@ class Layer:
             pointers = {name: address(array, self.device, alive) for name, array in arrays.items()}
             check(lib.moe_layer_set_router(self.handle, _abi.Router(**pointers), stream))
 
+    def borrow_router(self, **arrays: Tensor) -> None:
+        """As set_router, but every call reads these very tensors."""
+        for name, array in arrays.items():
+            if array.device != self.device or not array.is_contiguous():
+                raise ValueError(f"the router's {name} must be contiguous, and on {self.device}")
+        pointers = {name: array.data_ptr() for name, array in arrays.items()}
+        check(lib.moe_layer_borrow_router(self.handle, _abi.Router(**pointers)))
+        self.borrowed = [array.detach() for array in arrays.values()]
+
     def load_dummy(self, seed: int) -> None:
         with self.setting_up() as stream:
             check(lib.moe_layer_load_dummy(self.handle, seed, stream))
@@ -155,11 +165,22 @@ class Layer:
     # ---- Calls. A microsecond matters here, so checks are inline and their messages are not. ----
 
     def forward(
-        self, hidden: Tensor, logits: Tensor | None, ids: Tensor | None, weights: Tensor | None
+        self,
+        hidden: Tensor,
+        logits: Tensor | None,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        padding: Tensor | None = None,
+        output: Tensor | None = None,
     ) -> Tensor:
         shape = hidden.shape
         hidden = self._states(hidden, shape)
-        output = torch.empty_like(hidden)
+        if output is None:
+            output = torch.empty_like(hidden)
+        elif output.shape != shape or self._states(output, shape) is not output:
+            raise ValueError(f"the output must be contiguous, aligned and of shape {list(shape)}")
+        if padding is not None:
+            padding = self._input("padding", padding, shape[:-1], _BOOLS)
         if ids is not None and weights is not None and logits is None:
             chosen = (shape[0], self.top_k) if len(shape) == 2 else (*shape[:-1], self.top_k)
             ids = self._input("topk_ids", ids, chosen, INTEGERS)
@@ -175,7 +196,8 @@ class Layer:
         else:
             routing, kinds = (0, 0, 0, 0, 0), (FROM_HIDDEN, 0, 0, 0)
         tokens = hidden.numel() // self.width
-        self._run(lib.moe_forward, tokens, (hidden.data_ptr(), output.data_ptr(), *routing, *kinds))
+        fields = (hidden.data_ptr(), output.data_ptr(), *routing, *kinds)
+        self._run(lib.moe_forward, tokens, fields, 0 if padding is None else padding.data_ptr())
         self.calls += 1
         return output
 
@@ -218,17 +240,22 @@ class Layer:
     def _refuse_device(self, name: str, tensor: Tensor) -> NoReturn:
         raise ValueError(f"{name} is on {tensor.device}, and the block is on {self.device}")
 
-    def _run(self, function: Callable[..., int], tokens: int, fields: tuple[int, ...]) -> None:
+    def _run(
+        self, function: Callable[..., int], tokens: int, fields: tuple[int, ...], padding: int = 0
+    ) -> None:
         """`fields` are those of moe_call from `hidden` to `weights_dtype`."""
         gpu = self.gpu
         if gpu < 0:
-            stream, user = 0, threading.get_ident()
+            stream = 0
         elif _current_device() == gpu:
-            stream = user = _current_stream(gpu)
+            stream = _current_stream(gpu)
         else:
             with torch.cuda.device(gpu):
-                return self._run(function, tokens, fields)
-        context = self.contexts.in_use.get(user) or self.contexts.adopt(user)
+                return self._run(function, tokens, fields, padding)
+        context = context_of(self.facts, gpu, stream)
+        handle = context.handle
+        if stream and self.context_per_graph and torch.cuda.is_current_stream_capturing():
+            handle = handle_of_capture(self.facts, stream)
         size = self.workspace_sizes.get(tokens) or self._workspace_size(tokens)
         with context.lock:
             # Layers share the workspace either way: a borrowed one goes back to torch's allocator
@@ -242,7 +269,7 @@ class Layer:
                 workspace = context.workspace = self.packed.new_empty(size)
                 context.workspace_size = size
             call = CALL.pack(
-                CALL.size, tokens, *fields, workspace.data_ptr(), size, context.handle, stream
+                CALL.size, tokens, *fields, workspace.data_ptr(), size, handle, stream, padding
             )
             if status := function(self.handle, call):
                 check(status)

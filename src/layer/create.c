@@ -2,6 +2,7 @@
 #include "core/error.h"
 #include "core/threads.h"
 #include "layer/layer.h"
+#include "moekit_experimental.h"
 
 #include <float.h>
 #include <stdlib.h>
@@ -44,6 +45,11 @@ void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_ar
         const size_t bytes = moe_router_bytes(desc, i);
         router[i] = bytes ? moe_arena_take(arena, bytes) : NULL;
     }
+    moe_place_router(model, router);
+}
+
+void moe_place_router(moe_model *model, void *const router[MOE_ROUTER_ARRAYS]) {
+    const moe_desc *desc = &model->desc;
     model->router = (moe_router_matrix){router[MOE_ROUTER_WEIGHT], router[MOE_ROUTER_SHARED_GATE],
                                         router[MOE_ROUTER_BIAS]};
     model->routing = (moe_routing){
@@ -173,4 +179,9 @@ const moe_bank *moe_layer_bank(const moe_layer *layer, int32_t expert) {
 
 bool moe_layer_holds(const moe_layer *layer, int32_t expert) {
     return layer && moe_layer_bank(layer, expert);
+}
+
+size_t moe_layer_expert_bytes(const moe_layer *layer, int32_t expert) {
+    const moe_bank *bank = layer ? moe_layer_bank(layer, expert) : NULL;
+    return bank ? bank->expert_bytes : 0;
 }

@@ -1,4 +1,4 @@
-/* Devices by name, and the context that belongs to one. */
+/* Devices by name. */
 #include "backends/cuda/runtime.h"
 #include "core/error.h"
 #include "layer/layer.h"
@@ -80,37 +80,4 @@ moe_status moe_on_device(const moe_memory_ops *ops, int32_t index, moe_status (*
     const moe_status status = work(argument);
     const moe_status restored = ops->select(previous, &index);
     return status != MOE_OK ? status : restored;
-}
-
-static moe_status make_counters(void *argument) {
-    moe_context *context = argument;
-    MOE_TRY(context->ops->allocate(MOE_COUNTER_BYTES, &context->counters));
-    MOE_TRY(context->ops->clear(context->counters, MOE_COUNTER_BYTES, NULL));
-    return context->ops->wait(NULL);
-}
-
-moe_status moe_context_create(const moe_device *device, moe_context **context) {
-    moe_device facts;
-    const moe_memory_ops *ops = NULL;
-    if (!context)
-        return MOE_FAIL(MOE_INVALID, "context is NULL");
-    *context = NULL;
-    MOE_TRY(moe_device_read(device, &facts));
-    MOE_TRY(moe_device_memory(&facts, &ops));
-    moe_context *made = malloc(sizeof *made);
-    if (!made)
-        return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a context");
-    *made = (moe_context){.device_index = facts.index, .ops = ops};
-    const moe_status status = moe_on_device(ops, facts.index, make_counters, made);
-    if (status == MOE_OK)
-        *context = made;
-    else
-        moe_context_destroy(made);
-    return status;
-}
-
-void moe_context_destroy(moe_context *context) {
-    if (context && context->counters)
-        context->ops->release(context->counters, MOE_COUNTER_BYTES);
-    free(context);
 }

@@ -189,6 +189,7 @@ moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64
     c.weights = advanced(c.weights, first, k * moe_dtype_size(c.weights_dtype));
     c.ids_out = advanced(c.ids_out, first, k * sizeof *c.ids_out);
     c.weights_out = advanced(c.weights_out, first, k * sizeof *c.weights_out);
+    c.padding = advanced(c.padding, first, sizeof *c.padding);
     c.workspace = advanced(c.workspace, 1, skipped);
     c.workspace_size -= skipped;
     return c;

@@ -86,6 +86,9 @@ moe_router moe_router_of(void *const arrays[MOE_ROUTER_ARRAYS]);
 /* Divides a layer's memory among its router and banks. */
 void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena);
 
+/* Points the model at the router's arrays. */
+void moe_place_router(moe_model *model, void *const router[MOE_ROUTER_ARRAYS]);
+
 /* Validates the caller's device facts. */
 moe_status moe_device_read(const moe_device *given, moe_device *device);
 

@@ -2,6 +2,7 @@
 #include "core/error.h"
 #include "layer/layer.h"
 #include "layer/matrix.h"
+#include "moekit_experimental.h"
 
 typedef struct stager {
     const moe_layer *layer;
@@ -142,22 +143,51 @@ static moe_status set_router(void *argument) {
     return MOE_OK;
 }
 
-moe_status moe_layer_set_router(moe_layer *layer, const moe_router *router, void *stream) {
-    static const char *const names[MOE_ROUTER_ARRAYS] = {
-        "weight",        "shared_gate", "bias",        "selection_bias",
-        "expert_scales", "to_latent",   "from_latent", "latent_norm"};
+static const char *const router_names[MOE_ROUTER_ARRAYS] = {
+    "weight",        "shared_gate", "bias",        "selection_bias",
+    "expert_scales", "to_latent",   "from_latent", "latent_norm"};
+
+static moe_status read_router(moe_layer *layer, const moe_router *router, router_request *request) {
     moe_router r;
     if (!layer)
         return MOE_FAIL(MOE_INVALID, "layer is NULL");
     MOE_TRY(moe_struct_read("moe_router", router, &r, sizeof r));
-    router_request request = {layer,
-                              {r.weight, r.shared_gate, r.bias, r.selection_bias, r.expert_scales,
-                               r.to_latent, r.from_latent, r.latent_norm},
-                              stream};
+    *request = (router_request){layer,
+                                {r.weight, r.shared_gate, r.bias, r.selection_bias, r.expert_scales,
+                                 r.to_latent, r.from_latent, r.latent_norm},
+                                NULL};
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
-        if (!request.arrays[i] != !layer->router[i])
-            return MOE_FAIL(MOE_INVALID, "moe_router.%s is %s", names[i],
+        if (!request->arrays[i] != !layer->router[i])
+            return MOE_FAIL(MOE_INVALID, "moe_router.%s is %s", router_names[i],
                             layer->router[i] ? "NULL, and the layer needs it"
                                              : "given, and the layer does not use it");
+    return MOE_OK;
+}
+
+moe_status moe_layer_set_router(moe_layer *layer, const moe_router *router, void *stream) {
+    router_request request;
+    MOE_TRY(read_router(layer, router, &request));
+    request.stream = stream;
     return moe_on_device(layer->ops, layer->chosen.model.device.index, set_router, &request);
+}
+
+moe_status moe_layer_borrow_router(moe_layer *layer, const moe_router *router) {
+    router_request request;
+    MOE_TRY(read_router(layer, router, &request));
+    moe_model *model = &layer->chosen.model;
+    if (model->desc.latent_size)
+        return MOE_FAIL(MOE_UNSUPPORTED, "a layer with latent experts cannot borrow its router");
+    for (int i = 0; i < MOE_ROUTER_ARRAYS; i++) {
+        const void *array = request.arrays[i];
+        if ((uintptr_t)array % 16)
+            return MOE_FAIL(MOE_INVALID, "moe_router.%s is not aligned to 16 bytes",
+                            router_names[i]);
+        if (array && model->device.arch && layer->ops->on_host(array))
+            return MOE_FAIL(MOE_INVALID, "moe_router.%s is on the host, and the layer is on a GPU",
+                            router_names[i]);
+    }
+    memcpy(layer->router, request.arrays, sizeof layer->router);
+    moe_place_router(model, layer->router);
+    layer->router_set = true;
+    return MOE_OK;
 }

@@ -15,7 +15,7 @@ from moekit import _abi
 
 INCLUDE = Path(__file__).parents[2] / "include"
 CALL_FIELDS = """size tokens hidden output logits ids weights ids_out weights_out entry logits_dtype
-    ids_dtype weights_dtype workspace workspace_size context stream""".split()
+    ids_dtype weights_dtype workspace workspace_size context stream padding""".split()
 
 
 def facts():

@@ -16,3 +16,14 @@ moe_status moe_cuda_memory(const moe_memory_ops **ops) {
     (void)ops;
     return absent();
 }
+
+moe_status moe_cuda_capture_id(void *stream, uint64_t *id) {
+    (void)stream;
+    *id = 0;
+    return absent();
+}
+
+moe_status moe_cuda_after_graph(void *stream, void (*done)(void *), void *argument) {
+    (void)stream, (void)done, (void)argument;
+    return absent();
+}

@@ -34,11 +34,14 @@ MOE_DEVICE void with_gated_activation(const moe_nonlinearity &f, Body body) {
         const float c3 = exact ? 0.0370056f : gelu ? 0.035677408f : 0.0f;
         const float c5 = exact ? -0.000351517f : 0.0f;
         const float limit = gelu ? INFINITY : f.limit, offset = oai ? 1.0f : 0.0f;
+        const bool step = f.kind == MOE_SWIGLU_STEP;
+        const float before = step ? INFINITY : limit, after = step ? limit : INFINITY;
         body([=](float g, float u) {
-            g = at_most(g, limit);
+            g = at_most(g, before);
             const float square = fminf(g * g, 36.0f);
-            return __fmul_rn(gated_by(g, g * fmaf(square, fmaf(square, c5, c3), c1)),
-                             at_least(at_most(u, limit), -limit) + offset);
+            return __fmul_rn(
+                at_most(gated_by(g, g * fmaf(square, fmaf(square, c5, c3), c1)), after),
+                at_least(at_most(u, limit), -limit) + offset);
         });
     }
 }

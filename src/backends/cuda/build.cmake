@@ -4,7 +4,7 @@ set(MOEKIT_CUDA_ARCHS "80;89;90;100;110;120" CACHE STRING
 option(MOEKIT_RACECHECK "Build slower kernels that compute-sanitizer's racecheck can follow" OFF)
 set(here ${CMAKE_CURRENT_LIST_DIR})
 target_sources(objects PRIVATE
-  ${here}/layout.c ${here}/support.c ${here}/hopper/record.c ${here}/portable/record.c)
+  ${here}/layout.c ${here}/plan.c ${here}/support.c ${here}/hopper/record.c ${here}/portable/record.c)
 
 set(MOEKIT_HAS_CUDA OFF)
 if(MOEKIT_CUDA)
@@ -63,7 +63,7 @@ endif()
 set(stages pack router route dispatch combine norm exchange)
 list(TRANSFORM stages REPLACE ".+" "${here}/\\0.cu")
 set_source_files_properties(${stages} PROPERTIES COMPILE_OPTIONS "${gencode}")
-target_sources(objects PRIVATE ${here}/runtime.c ${here}/plan.c ${here}/launch.c ${here}/forward.c
+target_sources(objects PRIVATE ${here}/runtime.c ${here}/launch.c ${here}/forward.c
   ${here}/exchange_launch.c ${stages})
 
 file(READ ${here}/engine.h engine_header)

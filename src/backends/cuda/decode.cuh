@@ -124,7 +124,8 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
         leave_counters_clean(p.counters);
 }
 
-MOE_DEVICE void write_output(const moe_decode_params &p, int tile, Division::Parts parts) {
+MOE_DEVICE void write_output(const moe_decode_params &p, const Groups &groups, int tile,
+                             Division::Parts parts) {
     for (int item = threadIdx.x; item < p.states.tokens * 64; item += consumer_threads) {
         const int token = item / 64, quad = item % 64, col = (tile * 64 + quad) * 4;
         if (col >= p.states.width)
@@ -139,10 +140,12 @@ MOE_DEVICE void write_output(const moe_decode_params &p, int tile, Division::Par
             pdl_wait();
             more = __ldcg(reinterpret_cast<const float4 *>(p.addend) + index);
         }
-        const float values[4] = {sum->x + more.x, sum->y + more.y, sum->z + more.z,
-                                 sum->w + more.w};
+        float values[4] = {sum->x + more.x, sum->y + more.y, sum->z + more.z, sum->w + more.w};
+        if (p.choice.identity_experts)
+            add_identity(p.states, token, col, groups.identity[token], values);
         if (p.sums)
-            reinterpret_cast<float4 *>(p.sums)[index] = *sum;
+            reinterpret_cast<float4 *>(p.sums)[index] = {values[0], values[1], values[2],
+                                                         values[3]};
         else
             store_columns(p.states.output, token, p.states.width, col,
                           Vec16<4>::pack(p.states.dtype, values));
@@ -172,7 +175,7 @@ MOE_DEVICE void finish_tiles(const moe_decode_params &p, Control &control, const
                              Touched touched) {
     // With no expert here, nothing was multiplied and the output is still to be written.
     for (uint32_t tile = blockIdx.x; !down.groups && tile < down.tiles; tile += gridDim.x)
-        write_output(p, tile, {});
+        write_output(p, control.groups, tile, {});
     for (uint32_t done = 32; touched.count; touched = Touched(down, done), done += 32) {
         sync_threads<1, consumer_threads>();
         if (threadIdx.x < min(touched.count, 32U)) {
@@ -185,7 +188,7 @@ MOE_DEVICE void finish_tiles(const moe_decode_params &p, Control &control, const
         sync_threads<1, consumer_threads>();
         for (uint32_t t = 0; t < min(touched.count, 32U); t++)
             if (control.whole[t].count)
-                write_output(p, touched.first + t, control.whole[t]);
+                write_output(p, control.groups, touched.first + t, control.whole[t]);
         if (touched.count <= 32)
             break;
     }
@@ -244,9 +247,15 @@ MOE_DEVICE bool holds_shared(const moe_decode_params &p) {
 // By the warp that chose a token's experts.
 MOE_DEVICE void weigh(const moe_decode_params &p, Groups &groups, int id) {
     const int token = warp_id();
-    const float weight = Picker(p.choice, token).weigh(id, blockIdx.x == 0);
+    const Picker picker(p.choice, token);
+    const float weight = picker.weigh(id, blockIdx.x == 0);
+    if (p.choice.identity_experts) {
+        const float identity = picker.identity_weight(id, weight);
+        if (lane_id() == 0)
+            groups.identity[token] = identity;
+    }
     groups.weight[token][lane_id()] =
-        holds_shared(p) ? shared_weight(p.choice.gate_logits, token) : weight;
+        holds_shared(p) ? shared_weight(p.choice.shared, token) : weight;
 }
 
 template <class Engine, class Codec>
@@ -301,7 +310,9 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
     control.queue.init(consumer_warps + stagers);
     control.groups.clear();
     Engine::fence_async_proxy();
-    if (!p.follows)
+    if (p.follows)
+        acquire_earlier_results();
+    else
         pdl_wait();
     if (p.leads)
         pdl_launch_dependents();

@@ -93,6 +93,12 @@ MOE_DEVICE Slot slot_at(const moe_dispatch_params &p, int slot) {
     return p.slots.expert ? Slot{p.slots.expert[slot], p.slots.rank[slot]} : Slot{0, slot};
 }
 
+MOE_DEVICE int row_of(const Starts &starts, Slot slot) {
+    const int first = starts.rows[slot.expert];
+    trap_unless(uint32_t(slot.rank) < uint32_t(starts.rows[slot.expert + 1] - first));
+    return first + slot.rank;
+}
+
 // A token's own row is quantized with the static scale of the bank's first expert.
 MOE_DEVICE bool has_own_row(const moe_dispatch_params &p, int expert) {
     if (p.preparation != MOE_PREPARE_BY_SCALE)
@@ -106,7 +112,7 @@ MOE_DEVICE uint8_t *y_row(const moe_dispatch_params &p, int64_t row) {
 
 MOE_DEVICE void place_slot(const moe_dispatch_params &p, const Starts &starts, int index,
                            Slot slot) {
-    const int row = slot.expert < 0 ? -1 : starts.rows[slot.expert] + slot.rank;
+    const int row = slot.expert < 0 ? -1 : row_of(starts, slot);
     if (p.slots.row)
         p.slots.row[index] = row;
     if (row < 0)
@@ -136,7 +142,7 @@ MOE_DEVICE void convert_slots(const moe_dispatch_params &p, const Starts &starts
     }
     const bool own = slot.expert >= 0 && has_own_row(p, slot.expert);
     const float weight = own && p.bank.weight_on_input ? p.slots.weight[index] : 1.0f;
-    const int row = own ? starts.rows[slot.expert] + slot.rank : -1;
+    const int row = own ? row_of(starts, slot) : -1;
     const int spans = (source.width + MOE_SPAN - 1) / MOE_SPAN;
     for (int item = part * warps + warp_id(); item < p.slots.top_k * spans; item += parts * warps) {
         const int j = item / spans, its_row = __shfl_sync(all_lanes, row, j);
@@ -156,16 +162,20 @@ __global__ void __launch_bounds__(threads) dispatch(const __grid_constant__ moe_
     // Loaded ahead, so that its latency and the counts' overlap.
     const Slot first = thread < slots ? slot_at(p, thread) : Slot{};
     scan(p, starts);
+    trap_unless(uint32_t(starts.rows[MOE_MAX_EXPERTS]) <= uint32_t(p.rows.capacity));
 
     for (int index = thread; index < slots; index += stride)
         place_slot(p, starts, index, index == thread ? first : slot_at(p, index));
-    const int tiles = starts.tiles[MOE_MAX_EXPERTS];
-    for (int index = stride - 1 - thread; index < tiles; index += stride) {
-        p.rows.tiles[index] = make_tile(p, starts, index);
-        p.rows.tiles_done[index] = 0;
+    // One block makes all the tiles, so that they agree even if the counts are changing.
+    if (blockIdx.x == gridDim.x - 1) {
+        const int tiles = starts.tiles[MOE_MAX_EXPERTS];
+        for (int index = threads - 1 - threadIdx.x; index < tiles; index += threads) {
+            p.rows.tiles[index] = make_tile(p, starts, index);
+            p.rows.tiles_done[index] = 0;
+        }
+        if (threadIdx.x == 0)
+            *p.rows.tile_count = tiles, *p.rows.ticket = 0;
     }
-    if (thread == 0)
-        *p.rows.tile_count = tiles, *p.rows.ticket = 0;
 
     // One block-wide look at the scales spares the usual case, where all are equal, a walk.
     bool any = p.preparation == MOE_PREPARE_SLOTS;

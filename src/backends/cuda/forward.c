@@ -41,7 +41,7 @@ static moe_status launch_router(const run *r, bool with_gate) {
         .shared_gate = with_gate ? model->router.shared_gate : NULL,
         .bias = model->router.bias,
         .dtype = model->desc.router_dtype,
-        .experts = r->call->entry == MOE_FROM_HIDDEN ? model->desc.num_experts : 0,
+        .experts = r->call->entry == MOE_FROM_HIDDEN ? model->routing.experts : 0,
         .logits = r->buffers.logits,
         .logits_dtype = MOE_F32,
         .gate_logits = r->buffers.gate_logits,
@@ -58,11 +58,18 @@ static moe_choice routed_choice(const run *r) {
                         .logits = own ? r->buffers.logits : call->logits,
                         .ids = call->ids,
                         .weights = call->weights,
+                        .padding = call->padding,
+                        .identity_experts =
+                            r->model->adds_identity ? r->model->desc.num_identity_experts : 0,
                         .logits_dtype = own ? MOE_F32 : call->logits_dtype,
                         .ids_dtype = call->ids_dtype,
                         .weights_dtype = call->weights_dtype,
                         .ids_out = call->ids_out,
                         .weights_out = call->weights_out};
+}
+
+static moe_shared_weight shared_weight(const run *r) {
+    return (moe_shared_weight){r->buffers.gate_logits, r->model->shared.scaling};
 }
 
 /* Without slots, it only routes. */
@@ -83,7 +90,7 @@ static moe_status launch_route(const run *r, moe_slots slots) {
     const int64_t blocks = moe_ceil_div(r->states.tokens, WARPS) *
                            (1 + params.conversions * moe_ceil_div(r->states.width, MOE_SPAN));
     return moe_launch(&r->on, "moekit.route", moe_route_kernel, moe_extent(blocks, 1),
-                      MOE_ROUTE_THREADS, WARPS * moe_routing_bytes(r->model->desc.num_experts),
+                      MOE_ROUTE_THREADS, WARPS * moe_routing_bytes(r->model->routing.experts),
                       &params);
 }
 
@@ -98,10 +105,10 @@ moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass) {
 static bool shared_joins_routed(const moe_model *model) {
     const moe_bank *routed = &model->routed, *shared = &model->shared;
     return shared->experts && routed->experts && shared->width == routed->width &&
-           shared->bias == routed->bias &&
+           shared->bias == routed->bias && shared->activation.limit == routed->activation.limit &&
            memcmp(&shared->encoding, &routed->encoding, sizeof routed->encoding) == 0 &&
            shared->packed == routed->packed + (size_t)routed->experts * routed->expert_bytes &&
-           !(routed->weight_on_input && model->desc.shared_gate) &&
+           !(routed->weight_on_input && (model->desc.shared_gate || shared->scaling != 1.0f)) &&
            model->desc.top_k < MOE_MAX_TOP_K && routed->experts < MOE_MAX_EXPERTS;
 }
 
@@ -127,7 +134,7 @@ static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank 
         .leads = beside && !shared,
         .follows = beside && shared,
     };
-    params.choice.gate_logits = b->gate_logits;
+    params.choice.shared = shared_weight(r);
     params.ring = moe_decode_ring(&params.bank.layout, device->shared_memory - MOE_DECODE_CONTROL);
     params.in_flight = moe_decode_in_flight(&params.bank.layout, &params.ring,
                                             r->states.tokens * params.positions, blocks);
@@ -154,7 +161,7 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
     const int control =
         MOE_GROUPED_CONTROL + (layout->codec == MOE_CODEC_FP8 ? MOE_FP8_CONTROL : 0);
     const int ring_bytes = model->device.shared_memory - control;
-    const int64_t mean_rows = p.rows.capacity / (shared ? 1 : model->desc.num_experts);
+    const int64_t mean_rows = p.rows.capacity / (shared ? 1 : model->routing.experts);
     if (buffers->preparation == MOE_PREPARE_NOTHING)
         p.rows.input = r->call->hidden;
     /* Rows beyond full_rows save a pass over the weights, which counts where there are few. */
@@ -237,7 +244,7 @@ static moe_status launch_grouped_stages(const run *r, moe_engine engine) {
         .y_dtype = routed.params.bank.layout.half,
         .shared_dtype = shared.params.bank.layout.half,
         .y_bytes = (int32_t)moe_max(b->routed.rows.y_bytes, b->shared.rows.y_bytes),
-        .gate_logits = b->gate_logits,
+        .shared = shared_weight(r),
         .counters = r->counters,
         .experts = model->routed.experts,
         .discards = moe_worth_discarding(&b->routed.rows),

@@ -105,8 +105,11 @@ MOE_DEVICE void schedule_and_load_weights(const moe_grouped_params &p, Ring ring
             first = 2 * uniform(rank ? theirs.x : first);
             in_step = uniform(theirs.y) == ring.slot();
         }
-        if (first >= tasks)
-            return control.queue.post(n, {-1});
+        if (first >= tasks) {
+            control.queue.post(n, {-1});
+            // A thread that exits with copies pending may never make their arrivals.
+            return wait_for_copies();
+        }
         if (first + rank == tasks) // the last task is the partner's
             continue;
         Readers others;
@@ -346,7 +349,9 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
     if (p.clustered)
         Partner::meet();
     // Only after the wait, so that an independent successor may rely on it.
-    if (!p.independent)
+    if (p.independent)
+        acquire_earlier_results();
+    else
         pdl_wait();
     pdl_launch_dependents();
 

@@ -1,4 +1,5 @@
 #include "backends/cuda/launch.h"
+#include "backends/cuda/plan.h"
 
 /* Without a profiler, each of NVTX's calls tests one pointer. Some toolkits come without it. */
 #if __has_include(<nvtx3/nvToolsExt.h>)
@@ -104,6 +105,7 @@ moe_status moe_gpu_load(moe_engine engine, const moe_model *model) {
     for (int i = 0; i < MOE_COUNT(banks); i++) {
         const moe_gpu_layout layout = moe_gpu_layout_of(banks[i]);
         const moe_gemm_kernels *kernels = moe_kernels_for(engine, &layout);
+        MOE_TRY(moe_check_routing_scratch(&layout, model));
         MOE_TRY(load_kernel(kernels->grouped, model->device.shared_memory));
         MOE_TRY(load_kernel(kernels->decode, model->device.shared_memory));
     }
@@ -116,6 +118,9 @@ moe_status moe_gpu_pack(const moe_bank *bank, const moe_expert_views *views, uin
     moe_pack_params params = {moe_gpu_layout_of(bank), *views, packed};
     const int warpgroup_tiles = params.layout.gemm[MOE_GEMM_UP].warpgroup_tiles +
                                 params.layout.gemm[MOE_GEMM_DOWN].warpgroup_tiles;
+    /* The gaps between streams too, so that equal weights always have equal bytes. */
+    MOE_TRY(
+        moe_cuda_check(cudaMemsetAsync(packed, 0, bank->expert_bytes, stream), "clear an expert"));
     const cudaLaunchConfig_t config = {.gridDim = moe_extent(warpgroup_tiles, PARTS),
                                        .blockDim = moe_extent(MOE_HELPER_THREADS, 1),
                                        .stream = stream};

@@ -10,12 +10,20 @@
 
 namespace moe {
 
+template <class To, class From>
+MOE_DEVICE To bit_cast(const From &from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(static_cast<void *>(&to), &from, sizeof to);
+    return to;
+}
+
 // Arithmetic on two 16-bit floats in a register. Those that take `upper` apply that half of
 // their other operands to both halves of the first, which the instructions do for free.
 template <class Packed>
 struct PackedMath {
-    static MOE_DEVICE Packed packed(uint32_t bits) { return *reinterpret_cast<Packed *>(&bits); }
-    static MOE_DEVICE uint32_t bits(Packed value) { return *reinterpret_cast<uint32_t *>(&value); }
+    static MOE_DEVICE Packed packed(uint32_t bits) { return bit_cast<Packed>(bits); }
+    static MOE_DEVICE uint32_t bits(Packed value) { return bit_cast<uint32_t>(value); }
     static MOE_DEVICE Packed spread(uint32_t both, bool upper) {
         const auto half = upper ? packed(both).y : packed(both).x;
         return Packed(half, half);

@@ -58,12 +58,20 @@ typedef struct moe_states {
     int32_t tokens, width;
 } moe_states;
 
+/* The shared expert's weight: `scaling`, times the sigmoid of the token's gate logit if any. */
+typedef struct moe_shared_weight {
+    const float *gate_logits;
+    float scaling;
+} moe_shared_weight;
+
 /* Where each token's experts come from: logits, the caller's ids, or with neither, the shared
- * expert, whose weight is 1 or the sigmoid of its gate logit. */
+ * expert. */
 typedef struct moe_choice {
     moe_routing routing;
     const void *logits, *ids, *weights;
-    const float *gate_logits;
+    const bool *padding;      /* or NULL: tokens that get no routed experts */
+    int32_t identity_experts; /* how many of the last ids this rank adds as identity experts */
+    moe_shared_weight shared;
     moe_dtype logits_dtype, ids_dtype, weights_dtype;
     int32_t *ids_out;
     float *weights_out;
@@ -116,6 +124,7 @@ typedef struct moe_slots {
     int32_t *rank;   /* among its expert's rows */
     int32_t *row;    /* or -1 */
     float *weight;
+    float *identity; /* or NULL: for each token, the sum of its identity experts' weights */
 } moe_slots;
 
 typedef struct moe_pack_params {
@@ -189,7 +198,7 @@ typedef struct moe_combine_params {
     const uint8_t *y, *shared_y; /* either may be NULL */
     moe_dtype y_dtype, shared_dtype;
     int32_t y_bytes;
-    const float *gate_logits;
+    moe_shared_weight shared;
     moe_counters *counters;
     int32_t experts;
     bool discards; /* y, once it has been read */

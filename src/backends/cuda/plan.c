@@ -1,6 +1,7 @@
 #include "backends/cuda/plan.h"
 
 #include "backends/cuda/engine.h"
+#include "core/error.h"
 
 enum {
     ENOUGH_KIB = 96,         /* of weights in a block's ring, to keep memory busy between tasks */
@@ -68,6 +69,18 @@ moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes) {
     if (ring.stages > MOE_DECODE_STAGERS)
         ring.stages -= ring.stages % MOE_DECODE_STAGERS;
     return ring;
+}
+
+moe_status moe_check_routing_scratch(const moe_gpu_layout *layout, const moe_model *model) {
+    const moe_ring_shape ring =
+        moe_decode_ring(layout, model->device.shared_memory - MOE_DECODE_CONTROL);
+    const int needed = MOE_DECODE_TOKENS * moe_routing_bytes(moe_router_rows(&model->desc));
+    if (needed <= ring.stages * ring.stage_bytes)
+        return MOE_OK;
+    return MOE_FAIL(MOE_UNSUPPORTED,
+                    "routing among %d experts needs %d bytes of shared memory, and %s leaves %d",
+                    moe_router_rows(&model->desc), needed, model->device.name,
+                    ring.stages * ring.stage_bytes);
 }
 
 /* About 32 KB a block saturates an H100's memory, and more only lengthens the queues in front of
@@ -176,7 +189,7 @@ static void place_decode(const moe_model *model, size_t tokens, moe_buffers *b, 
 
 moe_buffers moe_buffers_for(const moe_model *model, int64_t tokens, void *workspace) {
     const size_t count = (size_t)tokens, top_k = (size_t)model->desc.top_k;
-    const size_t logits = model->router.weight ? (size_t)model->desc.num_experts : 0;
+    const size_t logits = model->router.weight ? (size_t)moe_router_rows(&model->desc) : 0;
     moe_buffers b = {.slots.top_k = model->desc.top_k};
     moe_arena arena = {.base = workspace};
     b.logits = moe_arena_take(&arena, count * logits * sizeof *b.logits);
@@ -189,6 +202,7 @@ moe_buffers moe_buffers_for(const moe_model *model, int64_t tokens, void *worksp
     b.slots.rank = moe_arena_take(&arena, count * top_k * sizeof *b.slots.rank);
     b.slots.row = moe_arena_take(&arena, count * top_k * sizeof *b.slots.row);
     b.slots.weight = moe_arena_take(&arena, count * top_k * sizeof *b.slots.weight);
+    b.slots.identity = model->adds_identity ? moe_arena_take(&arena, count * sizeof(float)) : NULL;
     b.routed = place_bank(&model->routed, count, top_k, &arena);
     b.shared = place_bank(&model->shared, count, 1, &arena);
     b.bytes = arena.used > decode.used ? arena.used : decode.used;

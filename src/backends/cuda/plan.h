@@ -19,6 +19,9 @@ moe_ring_shape moe_grouped_ring(const moe_gpu_bank *bank, const moe_rows *rows, 
                                 int32_t blocks, int32_t bytes);
 moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes);
 
+/* Decode routes its tokens in the ring's stages, so those must be large enough. */
+moe_status moe_check_routing_scratch(const moe_gpu_layout *layout, const moe_model *model);
+
 /* The most stages that a decode block should be loading at once. */
 int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape *ring,
                              int32_t slots, int32_t blocks);

@@ -74,6 +74,13 @@ MOE_DEVICE void pdl_launch_dependents() {
 #endif
 }
 
+// Stands in for pdl_wait in a kernel that needs only what its predecessor waited for before it let
+// this one start. Those results are in L2 by then, but nothing has yet made this multiprocessor
+// drop older copies from its L1.
+MOE_DEVICE void acquire_earlier_results() {
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
 // ---- Barriers ----
 
 MOE_DEVICE void barrier_init(uint32_t barrier, uint32_t count) {
@@ -159,11 +166,21 @@ MOE_DEVICE uint32_t take_ticket(uint32_t *counter) {
     return old;
 }
 
+// Counters go wrong only when calls that overlap share a context or a workspace. The launch then
+// fails, rather than hanging or writing outside its buffers.
+MOE_DEVICE void trap_unless(bool consistent) {
+    if (!consistent)
+        __trap();
+}
+
+// Gives up after several seconds of trips to L2, where a real wait lasts one task. It counts trips
+// and not time, which also passes while another process has the GPU.
 MOE_DEVICE void wait_for_count(const uint32_t *counter, uint32_t count) {
-    uint32_t seen;
+    uint32_t seen, polls_left = 1 << 24;
     do
         asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-    while (seen < count);
+    while (seen < count && --polls_left);
+    trap_unless(seen == count);
 }
 
 // ---- Asynchronous copies by threads ----

@@ -19,6 +19,11 @@ MOE_DEVICE void route_token(const moe_route_params &p, int token, void *scratch)
     const float weight = picker.weigh(id, true);
     if (recorded)
         p.slots.expert[slot] = expert, p.slots.weight[slot] = weight, p.slots.rank[slot] = rank;
+    if (p.slots.identity) {
+        const float identity = picker.identity_weight(id, weight);
+        if (lane_id() == 0)
+            p.slots.identity[token] = identity;
+    }
 }
 
 // For each token, a warp routes it and one converts each span. Mixed like that, routing's

@@ -149,7 +149,7 @@ class WarpRouter {
         float score = 0.0f;
         uint32_t taken = 0; // bit i: expert 32 i + lane
         for (int j = 0; j < routing.top_k; j++) {
-            const int winner = __shfl_sync(all_lanes, id, j);
+            const int winner = max(0, __shfl_sync(all_lanes, id, j));
             float sum = 0.0f;
             for (int e = lane; e < routing.experts; e += 32)
                 if (!(taken >> e / 32 & 1))
@@ -187,6 +187,10 @@ class WarpRouter {
                                        : 0.0f;
                 set_key(e, moe_score(routing.scoring, value, peak, total) + bias);
             });
+        } else if (routing.selection_bias) {
+            for_logits([&](int e, float value) {
+                set_key(e, value + routing.selection_bias[min(e, routing.experts - 1)]);
+            });
         } else {
             for_logits(set_key);
         }
@@ -203,8 +207,8 @@ class WarpRouter {
     }
 };
 
-MOE_DEVICE float shared_weight(const float *gate_logits, int64_t token) {
-    return gate_logits ? moe_sigmoid(gate_logits[token]) : 1.0f;
+MOE_DEVICE float shared_weight(const moe_shared_weight &shared, int64_t token) {
+    return shared.scaling * (shared.gate_logits ? moe_sigmoid(shared.gate_logits[token]) : 1.0f);
 }
 
 // One warp's view of a token's experts, one to a lane, from wherever the call has them.
@@ -225,16 +229,21 @@ class Picker {
         };
         fetch(c.logits, token, c.routing.experts, c.logits_dtype);
         fetch(c.routing.selection_bias, 0, c.routing.experts, MOE_F32);
+        if (c.padding && lane_id() == 0)
+            prefetch_line(c.padding + token);
         fetch(c.ids, token, c.routing.top_k, c.ids_dtype);
         fetch(c.weights, token, c.routing.top_k, c.weights_dtype);
     }
 
     // The expert's id, or -1.
     MOE_DEVICE int choose(void *scratch) const {
-        if (c.logits)
-            return WarpRouter(c, token, scratch).choose();
-        const int64_t id = !active ? -1 : c.ids ? moe_load_id(c.ids, c.ids_dtype, slot) : 0;
-        return id >= 0 && id < MOE_MAX_EXPERTS ? static_cast<int>(id) : -1;
+        // Nothing branches on this, so its load overlaps those of the logits.
+        const bool padding = c.padding && c.padding[token];
+        const int64_t id = c.logits  ? WarpRouter(c, token, scratch).choose()
+                           : !active ? -1
+                           : c.ids   ? moe_load_id(c.ids, c.ids_dtype, slot)
+                                     : 0;
+        return !padding && id >= 0 && id < MOE_MAX_EXPERTS ? static_cast<int>(id) : -1;
     }
 
     // The weight of what choose gave. Writes the call's ids_out and weights_out if `report`.
@@ -242,7 +251,7 @@ class Picker {
         if (!c.logits)
             return !active ? 0.0f
                    : c.ids ? load_float(c.weights, c.weights_dtype, slot)
-                           : shared_weight(c.gate_logits, token);
+                           : shared_weight(c.shared, token);
         const float weight = WarpRouter(c, token, nullptr).weigh(id);
         if (report && active && c.ids_out)
             c.ids_out[slot] = id;
@@ -250,7 +259,24 @@ class Picker {
             c.weights_out[slot] = weight;
         return weight;
     }
+
+    // The sum over the warp of the weights of identity experts.
+    MOE_DEVICE float identity_weight(int id, float weight) const {
+        const int end = c.routing.experts;
+        return warp_sum(id >= end - c.identity_experts && id < end ? weight : 0.0f);
+    }
 };
+
+// Adds the identity experts' output to columns of a token's sums.
+template <int Count>
+MOE_DEVICE void add_identity(const moe_states &states, int token, int col, float weight,
+                             float (&sums)[Count]) {
+    float values[Count];
+    load_columns<Count>(states.hidden, token, states.width, col).unpack(states.dtype, values);
+#pragma unroll
+    for (int i = 0; i < Count; i++)
+        sums[i] = weight != 0.0f ? fmaf(weight, values[i], sums[i]) : sums[i];
+}
 
 // An id counted from this rank's first expert, or -1 for one that is not here.
 MOE_DEVICE int local_expert(int id, int first_expert, int experts) {

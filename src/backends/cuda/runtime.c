@@ -112,3 +112,39 @@ moe_status moe_cuda_memory(const moe_memory_ops **ops) {
     *ops = &cuda;
     return MOE_OK;
 }
+
+static moe_status capture_of(void *stream, unsigned long long *id, cudaGraph_t *graph) {
+    enum cudaStreamCaptureStatus capturing = cudaStreamCaptureStatusNone;
+    /* CUDA 13 added the edges' data to the arguments, and dropped the older form. */
+#if CUDART_VERSION >= 13000
+    const cudaError_t error =
+        cudaStreamGetCaptureInfo(stream, &capturing, id, graph, NULL, NULL, NULL);
+#else
+    const cudaError_t error = cudaStreamGetCaptureInfo(stream, &capturing, id, graph, NULL, NULL);
+#endif
+    if (capturing != cudaStreamCaptureStatusActive)
+        *graph = NULL;
+    return moe_cuda_check(error, "describe the stream's capture");
+}
+
+moe_status moe_cuda_capture_id(void *stream, uint64_t *id) {
+    unsigned long long number = 0;
+    cudaGraph_t graph = NULL;
+    MOE_TRY(capture_of(stream, &number, &graph));
+    *id = graph ? number + 1 : 0;
+    return MOE_OK;
+}
+
+moe_status moe_cuda_after_graph(void *stream, void (*done)(void *), void *argument) {
+    unsigned long long number = 0;
+    cudaGraph_t graph = NULL;
+    cudaUserObject_t object = NULL;
+    MOE_TRY(capture_of(stream, &number, &graph));
+    MOE_TRY(moe_cuda_check(
+        cudaUserObjectCreate(&object, argument, done, 1, cudaUserObjectNoDestructorSync),
+        "create a user object"));
+    const cudaError_t error = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
+    if (error != cudaSuccess)
+        (void)cudaUserObjectRelease(object, 1);
+    return moe_cuda_check(error, "tie memory to a graph");
+}

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 double moe_experts_hit(const moe_model *model, int32_t tokens) {
-    const double miss = 1.0 - (double)model->desc.top_k / model->desc.num_experts;
+    const double miss = 1.0 - (double)model->desc.top_k / moe_router_rows(&model->desc);
     return model->routed.experts * (1.0 - pow(miss, tokens));
 }
 
