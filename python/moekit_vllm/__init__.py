@@ -1,12 +1,76 @@
-"""vLLM's entry point. It is apart from `moekit`, so that without the switch nothing is loaded, and
-so that with it a failure stops vLLM, which only logs a plug-in that it cannot import."""
+"""vLLM's entry point. An engine selects moekit with MOEKIT_VLLM, or with "moekit" in its additional
+config. This package is apart from `moekit`, so that nothing is loaded for any other engine, and so
+that a failure stops vLLM, which only logs a plug-in that it cannot import."""
 
+import functools
 import os
+from collections.abc import Callable
+from typing import Any
 
 
-def register() -> None:
-    switch = os.environ.get("MOEKIT_VLLM", "")
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a method with `wrapper`, whose first argument is the usual one."""
+    usual = getattr(owner, name)
+
+    @functools.wraps(usual)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(usual, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def is_selected(config: Any) -> bool:
+    return isinstance(config.additional_config, dict) and "moekit" in config.additional_config
+
+
+def _configure(usual: Callable[..., None], config: Any) -> None:
+    """Puts the switch in the config, which reaches every worker, on any machine, and is in the key
+    of vLLM's compile cache. So is the version, since it decides what is fused."""
+    switch, given = os.environ.get("MOEKIT_VLLM", ""), config.additional_config
     if switch not in ("", "0"):
-        from moekit._vllm import install
+        if not isinstance(given, dict):
+            raise ValueError("MOEKIT_VLLM is set, and vLLM's additional config is not a dict")
+        settings = given.get("moekit", {})
+        if switch != "1" and isinstance(settings, dict):
+            if settings.get("backend", switch) != switch:
+                raise ValueError(
+                    f"MOEKIT_VLLM is {switch}, and the additional config says {settings}"
+                )
+            settings = {**settings, "backend": switch}
+        config.additional_config = {**given, "moekit": settings}
+    if is_selected(config):
+        import moekit
+        from moekit.engines import vllm
+        from moekit.engines.vllm.options import Settings
 
-        install(backend="auto" if switch == "1" else switch)
+        Settings.of(config)
+        config.additional_config = {
+            **config.additional_config,
+            "moekit_version": moekit.__version__,
+        }
+        vllm.install()
+    usual(config)
+
+
+def _start_worker(
+    usual: Callable[..., None], worker: Any, vllm_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    if is_selected(vllm_config):
+        from moekit.engines import vllm
+
+        def execute_model(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            vllm.finish_all()
+            return run(*args, **kwargs)
+
+        vllm.install()
+        wrap(worker, "execute_model", execute_model)
+    usual(worker, vllm_config, *args, **kwargs)
+
+
+@functools.cache
+def register() -> None:
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    wrap(VllmConfig, "__post_init__", _configure)
+    wrap(WorkerBase, "__init__", _start_worker)
