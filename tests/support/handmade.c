@@ -112,7 +112,7 @@ static double logistic(double x) {
     return 1.0 / (1.0 + exp(-x));
 }
 
-static double activate(const moe_desc *d, bool shared, double g, double u) {
+double exact_activation(const moe_desc *d, bool shared, double g, double u) {
     const bool own = shared && d->shared_activation_limit > 0.0f;
     const double a = d->activation_alpha;
     const double limit = own ? d->shared_activation_limit : d->activation_limit;
@@ -166,7 +166,8 @@ static void add_expert(const handmade *h, int32_t id, double weight, bool fp8, c
         round_to_fp8(x, cols,
                      fmaxf(up->matrix.input_scale, e->gated ? gate->matrix.input_scale : 0));
     for (int32_t n = 0; n < width; n++)
-        middle[n] = activate(d, shared, row_times(gate, n, x, cols), row_times(up, n, x, cols));
+        middle[n] =
+            exact_activation(d, shared, row_times(gate, n, x, cols), row_times(up, n, x, cols));
     if (fp8)
         round_to_fp8(middle, width, down->matrix.input_scale);
     for (int32_t n = 0; n < cols; n++)

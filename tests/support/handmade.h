@@ -34,6 +34,9 @@ typedef struct handmade {
 handmade *handmade_create(const moe_desc *desc, recipe how);
 handmade_expert handmade_draw(const handmade *h, int32_t expert, uint64_t seed);
 
+/* The description's activation, or its shared expert's, by its definition. */
+double exact_activation(const moe_desc *d, bool shared, double g, double u);
+
 /* A pool whose answers come from the experts as they are at the time. */
 pool handmade_pool(const handmade *h);
 

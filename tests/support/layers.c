@@ -184,6 +184,8 @@ static bool begin_turn(walk *w, int32_t kernel, bool first) {
     w->precision = verdict.activation_precision;
     w->monolithic = verdict.monolithic;
     w->reference = strcmp(chosen.backend->name, "reference") == 0;
+    if (w->reference && w->omits_reference)
+        return false;
     char title[224] = "";
     describe(w->label, &chosen.model, title, sizeof title);
     return case_begin(kernel, w->desc.weights.format, title) &&

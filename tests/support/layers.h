@@ -35,6 +35,7 @@ typedef struct walk {
     moe_desc desc;     /* in normal form, with the kernel's name and the precision */
     int32_t precision; /* of the routed experts' activations: 8 or 16 */
     bool monolithic, reference;
+    bool omits_reference; /* may be set before the first turn */
 
     const char *label;
     moe_desc asked;

@@ -99,6 +99,22 @@ static double code_spread(const grid *g) {
     return g->bits == 4 ? 3.0 : g->how->style == VALUES_SUBNORMAL ? 0.017 : 100.0;
 }
 
+static bool is_pattern(const grid *g) {
+    return g->how->style >= VALUES_ZEROS;
+}
+
+static bool pattern_has_one(const grid *g, int64_t n, int64_t k) {
+    const value_style style = g->how->style;
+    if (style == VALUES_ZEROS || style == VALUES_ONES)
+        return style == VALUES_ONES;
+    return k == (n + (style == VALUES_NEXT_COLUMN)) % g->cols;
+}
+
+static uint32_t pattern_code(const grid *g, int64_t n, int64_t k) {
+    const uint32_t one = g->integer ? 1 : g->bits == 4 ? 0x2 : 0x38;
+    return (g->integer ? 1U << (g->bits - 1) : 0) + (pattern_has_one(g, n, k) ? one : 0);
+}
+
 static uint32_t draw_code(const grid *g, chance *c) {
     if (g->integer || g->bits == 4)
         return (uint32_t)draw_below(c, 1 << g->bits);
@@ -111,6 +127,12 @@ static double draw_scale(const grid *g, uint8_t *scales, int64_t index, double t
     const value_style style = g->how->style;
     const bool odd = style == VALUES_ODD_SCALES;
     const bool zero = style == VALUES_ZERO_SCALES || (odd && index % 5 == 3);
+    if (is_pattern(g) && (g->power_scales || g->format == MOE_FORMAT_NVFP4)) {
+        scales[index] = g->power_scales ? 127 : 0x38;
+        return 1.0;
+    }
+    if (is_pattern(g))
+        return put_float(scales, g->how->scale_dtype, index, 1.0);
     if (g->power_scales) {
         scales[index] = zero ? 0 : (uint8_t)(126 + ilogb(typical) + draw_below(c, 3));
         return ldexp(1.0, scales[index] - 127);
@@ -133,7 +155,7 @@ static double *draw_scales(const grid *g, stored *s, chance *c) {
     uint8_t *scales =
         new_array(s, SCALES, count * (floats ? (int64_t)moe_dtype_size(g->how->scale_dtype) : 1));
     double *values = scratch((size_t)count, sizeof *values);
-    if (g->format == MOE_FORMAT_NVFP4)
+    if (g->format == MOE_FORMAT_NVFP4 && !is_pattern(g))
         s->matrix.global_scale = (float)(typical * draw_between(c, 0.6, 1.4) /
                                          (g->how->style == VALUES_SUBNORMAL ? 0.02 : 280.0));
     for (int64_t i = 0; i < count; i++) {
@@ -153,7 +175,7 @@ static int32_t *draw_zeros(const grid *g, stored *s, chance *c) {
     if (g->how->encoding.zero_points)
         zeros = new_array(s, ZEROS, moe_ceil_div(g->rows, fields_per_word(g)) * g->groups * 4);
     for (int64_t i = 0; i < count; i++) {
-        values[i] = zeros ? draw_below(c, 1 << g->bits) : 1 << (g->bits - 1);
+        values[i] = zeros && !is_pattern(g) ? draw_below(c, 1 << g->bits) : 1 << (g->bits - 1);
         if (zeros)
             put_field(zeros, g->bits, zero_field(g, i / g->groups, i % g->groups),
                       (uint32_t)(values[i] - (g->how->layout == MOE_LAYOUT_GPTQ)));
@@ -173,7 +195,7 @@ static void draw_quantized(const grid *g, stored *s, chance *c) {
         for (int64_t k = 0; k < g->cols; k++) {
             const int64_t block =
                 n / g->block_rows * g->groups + (group_index ? group_index[k] : k / g->block_cols);
-            const uint32_t code = draw_code(g, c);
+            const uint32_t code = is_pattern(g) ? pattern_code(g, n, k) : draw_code(g, c);
             const double value = g->integer
                                      ? (double)code - zeros[block]
                                      : exact_decode(g->bits == 4 ? EXACT_E2M1 : EXACT_E4M3, code);
@@ -193,8 +215,9 @@ static void draw_floats(const grid *g, moe_dtype dtype, stored *s, chance *c) {
         const int64_t n = i / g->cols, k = i % g->cols;
         /* Blocks differ in size, so that their scales do. */
         const double size = g->how->gain * (0.5 + 0.25 * (double)((n / 50 + k / 50) % 5));
-        s->weights[i] = (float)put_float(data, dtype, g->how->layout ? k * g->rows + n : i,
-                                         size * draw_normal(c) / sqrt(g->cols));
+        const double value =
+            is_pattern(g) ? pattern_has_one(g, n, k) : size * draw_normal(c) / sqrt(g->cols);
+        s->weights[i] = (float)put_float(data, dtype, g->how->layout ? k * g->rows + n : i, value);
     }
     s->matrix.data = data;
     s->matrix.dtype = dtype;

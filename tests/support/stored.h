@@ -11,6 +11,11 @@ typedef enum value_style {
     VALUES_ODD_SCALES,   /* some scales are zero, and float scales may be negative */
     VALUES_ZERO_SCALES,  /* all are */
     VALUES_EQUAL_SCALES, /* float scales are all 0.003 */
+    /* Every scale is 1, and every weight 0 or 1. Row n has its ones: */
+    VALUES_ZEROS,       /* nowhere */
+    VALUES_ONES,        /* everywhere */
+    VALUES_IDENTITY,    /* in column n */
+    VALUES_NEXT_COLUMN, /* in column n + 1, going round */
 } value_style;
 
 typedef struct storage {
