@@ -5,7 +5,7 @@
 #   make test        all tests; those that need a GPU are skipped without one
 #   make test-gpu    only those; fails without a GPU
 #   make test-python the Python package's quick tests; test-python-all adds the slow ones
-#   make test-checkpoints  the checkpoint reader against transformers and compressed-tensors
+#   make test-checkpoints  the checkpoint reader against compressed-tensors
 #   make test-sanitized    the C tests on the CPU, under ASan and UBSan
 #   make docs        the tables of docs/support.md
 #   make lint        formatting, clang-tidy, ruff and mypy

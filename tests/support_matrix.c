@@ -98,37 +98,65 @@ static void print_kernels(void) {
         print_device(w.word);
 }
 
-/* `types` share a row of the table of families. */
-static void print_family(const char *types, const char *remark, const char *config, int32_t layer) {
-    moe_desc d = MOE_DESC_INIT;
-    printf("|");
-    for (moe_words w = {.rest = types}; moe_next_word(&w);) {
-        require(describe_family(w.word, config, &layer, &d));
-        printf(" `%s`%s", w.word, w.rest ? "," : "");
-    }
-    printf("%s | %s | %s | %s | %s |", remark, moe_scoring_name(d.scoring),
-           moe_activation_name(d.activation), d.external_router ? "logits, ids" : "all",
-           choose(&d, "sm90").kinds);
-    bool lacking = false;
-    for (moe_words w = {.rest = devices}; moe_next_word(&w);)
-        if (!choose(&d, w.word).precision) {
-            printf("%s %s", lacking ? "," : " all but", w.word);
-            lacking = true;
+static void print_types(const char *types) {
+    const char *separator = "|";
+    for (moe_words w = {.rest = types}; moe_next_word(&w); separator = ",")
+        if (!moe_ends_with(w.word, "_text|_thinker"))
+            printf("%s `%s`", separator, w.word);
+}
+
+static void print_routing(const moe_desc *d) {
+    printf(
+        " %s%s%s%s%s%s%s%s |", moe_scoring_name(d->scoring), d->router_bias ? ", router bias" : "",
+        d->selection_bias ? ", selection bias" : "", d->selection_on_logits ? " on the logits" : "",
+        d->renormalize ? ", renormalised" : "", d->expert_scales ? ", expert scales" : "",
+        d->weight_on_input ? ", weight on the input" : "", d->external_router ? "; external" : "");
+}
+
+static void print_experts(const moe_desc *d) {
+    printf(" %s%s%s%s%s |", moe_activation_name(d->activation), d->expert_bias ? ", biases" : "",
+           d->num_identity_experts ? ", identity" : "",
+           d->shared_intermediate_size ? ", shared" : "", d->shared_gate ? " with a gate" : "");
+}
+
+static void print_options(unsigned sets) {
+    const char *separator = " ";
+    moe_words w = {.rest = "renormalising|groups|scaling|scoring|limit|limits by layer|MTP layers"};
+    for (; moe_next_word(&w); sets >>= 1)
+        if (sets & 1) {
+            printf("%s%s", separator, w.word);
+            separator = ", ";
         }
-    printf("%s |\n", lacking ? "" : " all");
+    printf(" |\n");
+}
+
+/* The text above the table says that every family runs on every device. */
+static void print_family(const moe_family *family) {
+    moe_desc d = MOE_DESC_INIT;
+    for (moe_words w = {.rest = family->model_types}; moe_next_word(&w);)
+        require(describe_family(w.word, "{}", &(int32_t){-1}, &d));
+    for (moe_words w = {.rest = devices}; moe_next_word(&w);)
+        require(choose(&d, w.word).precision ? MOE_OK : MOE_UNSUPPORTED);
+    print_types(family->model_types);
+    printf(" |");
+    print_routing(&d);
+    print_experts(&d);
+    print_options(family->sets);
 }
 
 static void print_families(void) {
-    printf("| `model_type` | scoring | activation | entries | GPU kernels | devices |\n"
-           "| --- | --- | --- | --- | --- | --- |\n");
+    printf(
+        "| `model_type` | routing | experts | its config may set |\n| --- | --- | --- | --- |\n");
     for (int i = 0; i < moe_family_count; i++)
-        print_family(moe_families[i].model_types, "", "{}", -1);
-    print_family("deepseek_v4", ", hash layers", "{}", 0);
-    print_family("nemotron_h", ", latent experts", "{'moe_latent_size': 32}", -1);
-    print_family("kimi_k3", ", as published",
-                 "{'routed_expert_hidden_size': 32, 'latent_moe_use_norm': true, 'hidden_act': "
-                 "'situ', 'activation_situ_beta': 4, 'activation_situ_linear_beta': 25}",
-                 -1);
+        print_family(&moe_families[i]);
+}
+
+static void print_refused(void) {
+    printf("| `model_type` | why its block is refused |\n| --- | --- |\n");
+    for (int i = 0; i < moe_refused_family_count; i++) {
+        print_types(moe_refused_families[i].model_types);
+        printf(" | %s |\n", moe_refused_families[i].reason);
+    }
 }
 
 int main(void) {
@@ -144,6 +172,8 @@ int main(void) {
             print_kernels();
         else if (strcmp(line, "<!-- generated: families -->\n") == 0)
             print_families();
+        else if (strcmp(line, "<!-- generated: refused -->\n") == 0)
+            print_refused();
         else
             replaced = false;
     }

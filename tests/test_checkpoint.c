@@ -189,6 +189,21 @@ static void hub_names_resolve_through_the_caches_links(void **state) {
     unsetenv("HUGGINGFACE_HUB_CACHE");
     setenv("HF_HOME", folder, 1);
     assert_loads("owner/tiny-0.1B");
+    setenv("HOME", folder, 1);
+    setenv("PLACE_1", folder, 1);
+    setenv("AGAIN", "$PLACE_1", 1);
+    unsetenv("NOT_SET");
+    for (moe_words w = {.rest = "$PLACE_1|${PLACE_1}/.|$AGAIN|~|~/hub/.."}; moe_next_word(&w);) {
+        setenv("HF_HOME", w.word, 1);
+        assert_loads("owner/tiny-0.1B");
+    }
+    for (moe_words w = {.rest = "$PLACE_12|$NOT_SET$PLACE_1|${PLACE_1|$|~nobody_at_all"};
+         moe_next_word(&w);) {
+        setenv("HF_HOME", w.word, 1);
+        ASSERT_REFUSED(load_model("owner/tiny-0.1B", 0, NULL, NULL), MOE_BAD_FILE, "hf download");
+    }
+    setenv("HF_HUB_CACHE", "${PLACE_1}/hub", 1);
+    assert_loads("owner/tiny-0.1B");
     files_put_text(files, REPOSITORY "snapshots/0ld/config.json", "{}");
     ASSERT_REFUSED(load_model("owner/tiny-0.1B", 0, NULL, NULL), MOE_BAD_FILE, "no refs/main");
     files_put_text(files, REPOSITORY "refs/main", "abc1\n");
@@ -199,6 +214,31 @@ static void hub_names_resolve_through_the_caches_links(void **state) {
     ASSERT_REFUSED(load_model("owner/tiny-0.1B", 0, NULL, NULL), MOE_BAD_FILE, "no snapshot");
     setenv("HF_HUB_CACHE", folder, 1);
     ASSERT_REFUSED(load_model("owner/tiny-0.1B", 0, NULL, NULL), MOE_BAD_FILE, "hf download");
+}
+
+static void the_config_may_name_the_weights(void **state) {
+    static const char *const cases[][2] = {{"'other.safetensors'", "is not there"},
+                                           {"'../tuned.safetensors'", "is outside"},
+                                           {"'adapter_model.bin'", "is neither"},
+                                           {"7", "is neither"}};
+    char changes[96];
+    (void)state;
+    files->stem = "tuned";
+    for (int shards = 1; shards <= 2; shards++) {
+        (void)snprintf(changes, sizeof changes, "{'transformers_weights': 'tuned.safetensors%s'}",
+                       shards > 1 ? ".index.json" : "");
+        files_configure(files, changes);
+        files_write(files, shards);
+        files_put_safetensors(files, "model.safetensors", "{}", 0);
+        assert_loads(folder);
+    }
+    files->stem = "model";
+    for (int i = 0; i < MOE_COUNT(cases); i++) {
+        (void)snprintf(changes, sizeof changes, "{'transformers_weights': %s}", cases[i][0]);
+        files_configure(files, changes);
+        files_write(files, 1);
+        ASSERT_REFUSED(load_model(folder, 0, NULL, NULL), MOE_BAD_FILE, cases[i][1]);
+    }
 }
 
 #define ASSERT_CONTRADICTS(field, value)                                                           \
@@ -215,6 +255,8 @@ static void a_layer_must_match_the_checkpoint(void **state) {
     ASSERT_CONTRADICTS(hidden_size, 128);
     ASSERT_CONTRADICTS(intermediate_size, 128);
     ASSERT_CONTRADICTS(num_experts, 4);
+    ASSERT_CONTRADICTS(num_identity_experts, 4);
+    ASSERT_CONTRADICTS(shared_scaling, 0.5f);
     ASSERT_CONTRADICTS(top_k, 1);
     ASSERT_CONTRADICTS(scoring, MOE_SIGMOID);
     ASSERT_CONTRADICTS(renormalize, true);
@@ -393,6 +435,7 @@ int main(void) {
         TEST(other_kinds_of_weights_are_explained),
         TEST(an_index_cannot_leave_its_folder),
         TEST(hub_names_resolve_through_the_caches_links),
+        TEST(the_config_may_name_the_weights),
         TEST(a_layer_must_match_the_checkpoint),
         TEST(the_router_is_never_narrowed),
         TEST(latent_projections_are_read_or_refused_by_name),

@@ -9,8 +9,10 @@ static moe_status read_side_file(const moe_checkpoint *c, const char *name, json
 }
 
 static moe_status list_weights(moe_checkpoint *c) {
+    json_object *named = moe_json_member(c->config, "transformers_weights");
     c->weights_status =
-        moe_shards_open(c->folder.text, c->native ? "consolidated" : "model", &c->shards);
+        named ? moe_shards_open_named(c->folder.text, json_object_get_string(named), &c->shards)
+              : moe_shards_open(c->folder.text, c->native ? "consolidated" : "model", &c->shards);
     if (c->weights_status == MOE_OK || c->weights_status == MOE_OUT_OF_MEMORY)
         return c->weights_status;
     moe_shards_close(&c->shards);
@@ -21,6 +23,13 @@ static moe_status list_weights(moe_checkpoint *c) {
 static moe_status read_files(const char *model, moe_checkpoint *c) {
     MOE_TRY(moe_locate(model, &c->folder, &c->config_path));
     MOE_TRY(moe_json_read(c->config_path.text, &c->config));
+    /* transformers would read one of these in its place, chosen by its own version. */
+    if (moe_json_length(moe_json_member(c->config, "configuration_files")) &&
+        strcmp(model, c->config_path.text) != 0)
+        return MOE_FAIL(MOE_UNSUPPORTED,
+                        "%s has configuration_files, a config for each version of transformers: "
+                        "give the file to use",
+                        c->config_path.text);
     c->native = !moe_json_member(c->config, "model_type") && moe_json_member(c->config, "dim");
     MOE_TRY(read_side_file(c, "hf_quant_config.json", &c->modelopt));
     MOE_TRY(read_side_file(c, "quantize_config.json", &c->gptq));

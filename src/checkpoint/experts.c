@@ -5,6 +5,7 @@
 typedef struct arrangement {
     const char *prefix;
     bool numbered, stacked, transposed;
+    bool bare; /* a stack's name does not end in ".weight" */
     moe_spelling spelling;
 } arrangement;
 
@@ -51,19 +52,37 @@ static arrangement find_arrangement(const moe_survey *s, bool routed) {
     const moe_inventory *inventory = &s->inventory;
     const moe_names *names = s->family->names;
     if (!routed) {
-        const char *prefix = moe_key_of(names->shared);
+        /* transformers calls most families' shared expert the same, whatever they publish. */
+        const char *prefix = moe_inventory_first(inventory, "shared_experts.")
+                                 ? "shared_experts."
+                                 : moe_key_of(names->shared);
         return (arrangement){prefix, .spelling = find_spelling(inventory, prefix, names->spelling)};
     }
     const moe_item *first = moe_inventory_first(inventory, "experts.");
-    if (!first && names->spelling == MOE_SPELL_LINEAR)
-        return (arrangement){"", .stacked = true, .spelling = MOE_SPELL_LINEAR};
+    if (!first && (names->spelling == MOE_SPELL_LINEAR || !*moe_key_of(names->experts)))
+        return (arrangement){"", .stacked = true, .spelling = names->spelling};
     if (!first || strspn(first->key + strlen("experts."), "0123456789"))
         return (arrangement){"experts.", .numbered = true,
                              .spelling = find_spelling(inventory, "experts.0.", names->spelling)};
     const moe_spelling usual = is_gated(s) ? MOE_SPELL_GATE_UP : MOE_SPELL_PROJ;
-    return (arrangement){"experts.", .stacked = true,
-                         .transposed = names->transposed && is_transposed(s),
-                         .spelling = find_spelling(inventory, "experts.", usual)};
+    const moe_spelling spelling = find_spelling(inventory, "experts.", usual);
+    return (arrangement){
+        "experts.", .stacked = true,
+        .transposed = spelling == MOE_SPELL_FC || (names->transposed && is_transposed(s)),
+        .bare = spelling != MOE_SPELL_LINEAR && spelling != MOE_SPELL_FC, .spelling = spelling};
+}
+
+/* Gives each [E x I, H] tensor of MOE_SPELL_FLAT the shape [E, I, H], which has the same bytes. */
+static void split_flat_stacks(moe_survey *s) {
+    const int64_t experts = s->desc.num_experts, width = s->desc.intermediate_size;
+    for (size_t i = 0; i < s->inventory.count; i++) {
+        moe_tensor *t = &s->inventory.items[i].tensor;
+        if (!moe_after(s->inventory.items[i].key, "experts.mlp.") || t->rank != 2 ||
+            t->shape[0] != experts * width)
+            continue;
+        memcpy(t->shape, (const int64_t[]){experts, width, t->shape[1]}, 3 * sizeof *t->shape);
+        t->rank = 3;
+    }
 }
 
 static moe_module locate(moe_survey *s, const arrangement *a, int32_t expert, int matrix) {
@@ -73,10 +92,10 @@ static moe_module locate(moe_survey *s, const arrangement *a, int32_t expert, in
     const int32_t width = routed ? d->intermediate_size : d->shared_intermediate_size;
     moe_module m = {
         .inventory = &s->inventory,
-        .bare = a->stacked && a->spelling != MOE_SPELL_LINEAR,
+        .bare = a->bare,
         .examine = !s->layer || moe_layer_holds(s->layer, expert),
         .fused = a->spelling >= MOE_SPELL_GATE_UP && matrix != MOE_DOWN && is_gated(s),
-        .transposed = a->transposed,
+        .transposed = a->transposed || (a->spelling == MOE_SPELL_FLAT && matrix == MOE_DOWN),
         .stack = a->stacked ? d->num_experts : 0,
         .slice = a->stacked ? expert : 0,
         .rows = matrix == MOE_DOWN ? hidden : width,
@@ -109,7 +128,7 @@ static char *next_alias(aliases *a) {
 static void add_alias(aliases *a, const char *layers, int32_t index, const moe_names *names,
                       int32_t expert, int matrix) {
     char number[16] = "";
-    if (a->subject.routed)
+    if (a->subject.routed && !names->stacked)
         (void)snprintf(number, sizeof number, "%d.", expert);
     (void)snprintf(next_alias(a), MOE_MODULE_NAME_BYTES, "%s%d.%s%s%s", layers, index,
                    a->subject.routed ? names->experts : names->shared, number,
@@ -137,20 +156,21 @@ static void find_aliases(const moe_survey *s, int32_t expert, int matrix, const 
 
 /* With no tensors to go by, the config decides. */
 static moe_status find_matrix(moe_survey *s, moe_module *m, int32_t expert, int matrix,
-                              aliases *a) {
+                              bool interleaved, aliases *a) {
     find_aliases(s, expert, matrix, m->key, a);
     if (!s->experts)
         return moe_quantization_declared(&s->quantization, &a->subject, &m->stored);
     MOE_TRY(moe_module_read(m, &s->quantization, &a->subject));
     moe_stored *kept = &s->experts[expert + 1][matrix];
     *kept = m->stored;
-    return m->fused
-               ? moe_stored_half(&m->stored, matrix == MOE_UP, s->family->names->interleaved, kept)
-               : MOE_OK;
+    return m->fused ? moe_stored_half(&m->stored, matrix == MOE_UP, interleaved, kept) : MOE_OK;
 }
 
 moe_status moe_survey_experts(moe_survey *s, bool routed) {
     const arrangement a = find_arrangement(s, routed);
+    const bool interleaved = s->family->names->interleaved || a.spelling == MOE_SPELL_W13;
+    if (routed && a.spelling == MOE_SPELL_FLAT)
+        split_flat_stacks(s);
     const int32_t end = routed ? s->desc.num_experts : 0;
     moe_stored common = {0};
     /* A declared matrix is named by an alias, so the one that `common` names must be kept. */
@@ -159,7 +179,7 @@ moe_status moe_survey_experts(moe_survey *s, bool routed) {
     for (int32_t expert = routed ? 0 : MOE_SHARED_EXPERT; expert < end; expert++)
         for (int i = is_gated(s) ? MOE_GATE : MOE_UP; i < MOE_MATRICES; i++) {
             moe_module m = locate(s, &a, expert, i);
-            MOE_TRY(find_matrix(s, &m, expert, i, &names[unused]));
+            MOE_TRY(find_matrix(s, &m, expert, i, interleaved, &names[unused]));
             common = common.matrix.name ? common : m.stored;
             MOE_TRY(moe_stored_merge(&common, &m.stored));
             unused ^= common.matrix.name == m.stored.matrix.name;

@@ -5,11 +5,12 @@
 static const char layer_prefixes[] =
     "model.layers.|layers.|backbone.layers.|model.language_model.layers.|language_model.layers.|"
     "language_model.model.layers.|language_model.backbone.layers.|"
-    "model.language_model.model.layers.";
+    "model.language_model.model.layers.|thinker.model.layers.|thinker.model.language_model.layers.|"
+    "model.llm.layers.|model.decoder.layers.|decoder.layers.|transformer.blocks.|blocks.";
 static const char block_prefixes[] = "mlp.|block_sparse_moe.|feed_forward.|mixer.|ffn.|moe.";
 static const char router_keys[] = "gate.|router.";
 static const char other_keys[] =
-    "experts.|shared_expert|shared_mlp.|input_linear.|output_linear.|"
+    "experts.|shared_expert|share_expert.|shared_mlp.|input_linear.|output_linear.|"
     "e_score_correction_bias|moe_statics.|fc1_latent_proj.|fc2_latent_proj.|routed_expert_";
 
 const char *moe_key_of(const char *name) {

@@ -51,17 +51,20 @@ static moe_status find_router(moe_survey *s) {
     const moe_names *names = s->family->names;
     const int32_t experts = moe_router_rows(d);
     if (!d->external_router)
-        MOE_TRY(find_router_array(s, MOE_ROUTER_WEIGHT, names->router, ".weight", "router.weight",
-                                  experts, d->hidden_size));
+        MOE_TRY(find_router_array(s, MOE_ROUTER_WEIGHT, names->router, ".weight",
+                                  "router.weight|gate.weight", experts, d->hidden_size));
     if (d->shared_gate)
         MOE_TRY(find_router_array(s, MOE_ROUTER_SHARED_GATE, "shared_expert_gate", ".weight", NULL,
                                   1, d->hidden_size));
     if (d->router_bias)
         MOE_TRY(find_router_array(s, MOE_ROUTER_BIAS, names->router, ".bias", NULL, 1, experts));
     if (d->selection_bias)
-        MOE_TRY(find_router_array(
-            s, MOE_ROUTER_SELECTION_BIAS, names->selection_bias, "",
-            "gate.e_score_correction_bias|gate.moe_statics.e_score_correction_bias", 1, experts));
+        MOE_TRY(find_router_array(s, MOE_ROUTER_SELECTION_BIAS, names->selection_bias, "",
+                                  "gate.e_score_correction_bias|gate.moe_statics.e_score_"
+                                  "correction_bias|e_score_correction_bias",
+                                  1, experts));
+    /* DeepSeek's selection bias for image tokens. A block is that of text tokens. */
+    moe_inventory_take(&s->inventory, "gate.bias_vl");
     if (d->expert_scales)
         MOE_TRY(find_router_array(s, MOE_ROUTER_EXPERT_SCALES, "router.per_expert_scale", "", NULL,
                                   1, experts));

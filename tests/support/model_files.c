@@ -250,12 +250,13 @@ static const char sizes[] =
     "'moe_intermediate_size': 32, 'num_local_experts': 16, 'moe_num_experts': 16, "
     "'num_experts_per_tok': 2, 'moe_k': 2, 'moe_topk': 2, 'top_k_experts': 2, "
     "'shared_expert_intermediate_size': 80, 'moe_shared_expert_intermediate_size': 80, "
+    "'num_layers': 6, 'ffn_hidden_size': 48, 'moe_top_k': 2, 'share_expert_dim': 80, "
     "'hybrid_override_pattern': 'M-E*EE', 'enable_moe_block': true}";
 
 moe_status describe_family(const char *type, const char *changes, int32_t *index, moe_desc *desc) {
     model_files f = files_create(sizes);
     json_object_object_add(f.config, "model_type", type ? json_object_new_string(type) : NULL);
-    if (type && moe_after(type, "granitemoes|granitemoeh"))
+    if (type && moe_after(type, "granitemoes|granitemoeh|granitemoe_|minimax_m3"))
         files_configure(&f, "{'shared_intermediate_size': 80}");
     files_configure(&f, changes);
     files_write(&f, 0);

@@ -1,5 +1,9 @@
-/* Which decoder layers hold an MoE block. */
+/* Which decoder layers hold an MoE block, and how many experts each has. */
 #include "checkpoint/config/family.h"
+
+#include <stdlib.h>
+
+#define BLOCK_TYPES "layers_block_type|layer_types"
 
 static moe_layer_kind learned_if(bool condition) {
     return condition ? MOE_LAYER_LEARNED : MOE_LAYER_DENSE;
@@ -29,13 +33,13 @@ static bool lists_layer(moe_config *c, const json_object *list) {
 }
 
 /* This layer's element of a list of strings; NULL if there is no such list. */
-static const char *layer_type(moe_config *c, const char *key) {
-    const json_object *list = layer_list(c, key);
+static const char *layer_type(moe_config *c, const char *keys) {
+    const json_object *list = layer_list(c, keys);
     json_object *type = list ? json_object_array_get_idx(list, (size_t)c->layer) : NULL;
     if (json_object_is_type(type, json_type_string))
         return json_object_get_string(type);
     if (list)
-        moe_config_fail(c, MOE_BAD_FILE, "%s has no type for layer %d", key, c->layer);
+        moe_config_fail(c, MOE_BAD_FILE, "%s has no type for layer %d", c->key, c->layer);
     return NULL;
 }
 
@@ -58,8 +62,8 @@ moe_layer_kind moe_after_dense_layers(moe_config *c, const moe_family *family) {
         return kind;
     if (moe_json_length(moe_config_value(c, period)))
         return learned_if(moe_config_int(c, period, MOE_REQUIRED, 0, 1));
-    const int32_t dense =
-        layer_number(c, "first_k_dense_replace|moe_layer_num_skipped", family->first_dense, 0);
+    const int32_t dense = layer_number(
+        c, "first_k_dense_replace|moe_layer_num_skipped|num_dense_layers", family->first_dense, 0);
     return learned_if(c->layer >= dense && c->layer % layer_number(c, period, 1, 1) == 0);
 }
 
@@ -72,8 +76,8 @@ moe_layer_kind moe_after_hashed_layers(moe_config *c, const moe_family *family) 
 }
 
 moe_layer_kind moe_by_sparse_step(moe_config *c, const moe_family *family) {
-    (void)family;
-    return learned_if(!lists_layer(c, layer_list(c, "mlp_only_layers")) &&
+    const json_object *dense = layer_list(c, "mlp_only_layers");
+    return learned_if((dense ? !lists_layer(c, dense) : c->layer >= family->first_dense) &&
                       (c->layer + 1) % layer_number(c, "decoder_sparse_step", 1, 1) == 0);
 }
 
@@ -95,7 +99,7 @@ moe_layer_kind moe_by_index_range(moe_config *c, const moe_family *family) {
 
 moe_layer_kind moe_by_block_type(moe_config *c, const moe_family *family) {
     (void)family;
-    const char *type = layer_type(c, "layers_block_type");
+    const char *type = layer_type(c, BLOCK_TYPES);
     if (type)
         return learned_if(strcmp(type, "moe") == 0);
     const char *pattern = moe_config_string(c, "hybrid_override_pattern", "");
@@ -105,12 +109,109 @@ moe_layer_kind moe_by_block_type(moe_config *c, const moe_family *family) {
     return learned_if(c->status == MOE_OK && pattern[c->layer] == 'E');
 }
 
+moe_layer_kind moe_by_period(moe_config *c, const moe_family *family) {
+    return learned_if(c->layer % layer_number(c, "expert_layer_period", 2, 1) ==
+                          layer_number(c, "expert_layer_offset", 1, 0) &&
+                      moe_expert_count(c, family) > 1);
+}
+
+/* `text` is layer numbers with commas between them. */
+static bool enumerates_layer(moe_config *c, const char *text) {
+    bool listed = false;
+    for (char *end = NULL; *(text += strspn(text, ", ")); text = end) {
+        const long number = strtol(text, &end, 10);
+        if (end == text) {
+            moe_config_refuse(c, "and not all are layer numbers");
+            return false;
+        }
+        listed |= number == c->layer;
+    }
+    return listed;
+}
+
+moe_layer_kind moe_by_enumeration(moe_config *c, const moe_family *family) {
+    static const char key[] = "moe_layers_enum";
+    if (moe_config_value(c, "mlp_layer_types") || !moe_config_value(c, key))
+        return moe_after_dense_layers(c, family);
+    if (json_object_is_type(moe_config_value(c, key), json_type_array))
+        return learned_if(lists_layer(c, layer_list(c, key)));
+    return learned_if(enumerates_layer(c, moe_config_string(c, key, "")));
+}
+
 moe_layer_kind moe_if_enabled(moe_config *c, const moe_family *family) {
     (void)family;
     return learned_if(moe_config_bool(c, "enable_moe_block", false));
 }
 
-int32_t moe_layer_count(moe_config *c) {
-    const int32_t listed = (int32_t)moe_json_length(layer_list(c, "layers_block_type"));
-    return layer_number(c, "num_hidden_layers|n_layers", listed ? listed : MOE_REQUIRED, 1);
+static int32_t layer_count(moe_config *c, const moe_family *f) {
+    const size_t listed =
+        f->kind == moe_by_block_type ? moe_json_length(layer_list(c, BLOCK_TYPES)) : 0;
+    return layer_number(c, f->layers_key ? f->layers_key : "num_hidden_layers|n_layers",
+                        listed ? (int32_t)listed : MOE_REQUIRED, 1);
+}
+
+int32_t moe_expert_count(moe_config *c, const moe_family *family) {
+    const char *keys = family->experts_key ? family->experts_key : MOE_EXPERTS_KEYS;
+    if (!moe_config_value(c, keys))
+        moe_config_fail(c, MOE_BAD_FILE, "%s is missing", keys);
+    return moe_config_int(c, keys, 0, 0, MOE_MAX_EXPERTS);
+}
+
+/* llm-compressor lists each layer's experts, and leaves the model's own count as it was. */
+int32_t moe_experts_kept(const moe_checkpoint *checkpoint, moe_config *c, int32_t count) {
+    const json_object *configs[] = {moe_text_config(checkpoint), checkpoint->config};
+    const json_object *pruning = NULL;
+    for (int i = 0; i < 2; i++)
+        for (moe_words w = {.rest = "quantization_config|compression_config"};
+             !pruning && moe_next_word(&w);)
+            pruning = moe_json_member(moe_json_member(configs[i], w.word), "moe_sparsity_config");
+    if (!pruning || c->status != MOE_OK)
+        return count;
+    moe_path source;
+    (void)snprintf(source.text, sizeof source.text, "the moe_sparsity_config of %s", c->source);
+    moe_config in = {source.text, {pruning}, .layer = c->layer};
+    if (moe_is_one_of("novice", moe_config_string(&in, "method", "")))
+        moe_config_refuse(&in, "and moekit does not run novice experts, which give a constant row");
+    if (moe_config_choice(&in, "method", "prune", -1) < 0)
+        moe_config_fail(&in, MOE_BAD_FILE, "method is missing");
+    const json_object *list = layer_list(&in, "num_experts");
+    if (!list)
+        moe_config_fail(&in, MOE_BAD_FILE, "num_experts is missing");
+    /* A layer with no entry, as a multi-token-prediction layer is, has not been pruned. */
+    if (list && json_object_array_get_idx(list, (size_t)c->layer))
+        count = moe_config_int(&in, "num_experts", MOE_REQUIRED, 1, count);
+    c->status = in.status;
+    return count;
+}
+
+/* A multi-token-prediction layer is MoE whatever the rule for the others says. */
+static moe_layer_kind kind_of(moe_config *c, const moe_family *f, int32_t layer, int32_t layers) {
+    c->layer = layer;
+    const moe_layer_kind kind = f->kind && layer < layers ? f->kind(c, f) : MOE_LAYER_LEARNED;
+    return kind != MOE_LAYER_DENSE && moe_expert_count(c, f) ? kind : MOE_LAYER_DENSE;
+}
+
+moe_status moe_choose_layer(moe_config *c, const moe_family *family, int32_t index,
+                            moe_layer_kind *kind) {
+    const int32_t layers = layer_count(c, family);
+    const int32_t all =
+        layers + (family->sets & MOE_SETS_MTP
+                      ? layer_number(c, "num_nextn_predict_layers|num_mtp_layers", 0, 0)
+                      : 0);
+    int32_t first = 0;
+    while (first < all && c->status == MOE_OK &&
+           kind_of(c, family, first, layers) != MOE_LAYER_LEARNED)
+        first++;
+    MOE_TRY(c->status);
+    if (index < -1 || index >= all)
+        return MOE_FAIL(MOE_INVALID, "there is no layer %d: the model has layers 0 to %d", index,
+                        all - 1);
+    *kind = kind_of(c, family, index >= 0 ? index : first < all ? first : 0, layers);
+    MOE_TRY(c->status);
+    if (*kind != MOE_LAYER_DENSE)
+        return MOE_OK;
+    if (first == all)
+        return MOE_FAIL(MOE_UNSUPPORTED, "the model of %s has no MoE layer", c->source);
+    return MOE_FAIL(MOE_INVALID, "there is no MoE layer at %d, which is dense: the first is %d",
+                    index, first);
 }

@@ -5,8 +5,11 @@
 #include <dirent.h>
 #include <fnmatch.h>
 #include <libgen.h>
+#include <limits.h>
+#include <pwd.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define ALPHANUMERIC "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
@@ -52,26 +55,68 @@ moe_status moe_refuse_other_weights(const char *folder) {
     return MOE_OK;
 }
 
-/* The variables that huggingface_hub reads, in its order. */
-static moe_path hub_cache(void) {
-    static const char *const places[][2] = {
-        {"HF_HUB_CACHE", "."},
-        {"HUGGINGFACE_HUB_CACHE", "."},
-        {"HF_HOME", "hub"},
-        {"XDG_CACHE_HOME", "huggingface/hub"},
-        {"HOME", ".cache/huggingface/hub"},
-    };
-    const char *home = getenv("HOME");
-    for (int i = 0; i < MOE_COUNT(places); i++) {
-        const char *value = getenv(places[i][0]);
-        if (!value || !*value)
-            continue;
-        if (!home || !moe_after(value, "~/"))
-            return moe_path_join(value, places[i][1]);
-        const moe_path expanded = moe_path_join(home, value + 2);
-        return moe_path_join(expanded.text, places[i][1]);
+/* Python's os.path.expanduser: a leading ~ or ~name, if that home is known. */
+static moe_path expand_user(const moe_path *path) {
+    if (path->text[0] != '~')
+        return *path;
+    const int length = (int)strcspn(path->text + 1, "/");
+    const char *home = length ? NULL : getenv("HOME");
+    struct passwd entry, *found = NULL;
+    moe_path name, strings;
+    (void)snprintf(name.text, sizeof name.text, "%.*s", length, path->text + 1);
+    if (length)
+        (void)getpwnam_r(name.text, &entry, strings.text, sizeof strings.text, &found);
+    else if (!home)
+        (void)getpwuid_r(getuid(), &entry, strings.text, sizeof strings.text, &found);
+    home = found ? found->pw_dir : home;
+    return home ? moe_path_join(home, path->text + 1 + length) : *path;
+}
+
+/* Python's os.path.expandvars: $NAME and ${NAME}, which stay as they are if NAME is not set. */
+static moe_path expand_variables(const moe_path *path) {
+    moe_path result = {""}, name;
+    size_t used = 0;
+    for (const char *at = path->text; *at && used < sizeof result.text;) {
+        const bool braced = at[0] == '$' && at[1] == '{' && strchr(at, '}');
+        const char *start = at + 1 + braced;
+        const int letters =
+            *at != '$' ? 0 : (int)(braced ? strcspn(start, "}") : strspn(start, ALPHANUMERIC "_"));
+        const int length = 1 + letters + 2 * braced;
+        (void)snprintf(name.text, sizeof name.text, "%.*s", letters, start);
+        const char *value = getenv(name.text);
+        used += (size_t)snprintf(result.text + used, sizeof result.text - used, "%.*s",
+                                 value ? INT_MAX : length, value ? value : at);
+        at += length;
     }
-    return moe_path_join("~", ".cache/huggingface/hub");
+    return used < sizeof result.text ? result : (moe_path){""};
+}
+
+/* The variables that huggingface_hub reads, in its order. It expands its home, and then again the
+ * cache's path that it makes of that. */
+static moe_path hub_cache(void) {
+    static const struct {
+        const char *variable, *below;
+        int expansions;
+    } places[] = {
+        {"HF_HUB_CACHE", ".", 1},
+        {"HUGGINGFACE_HUB_CACHE", ".", 1},
+        {"HF_HOME", "hub", 2},
+        {"XDG_CACHE_HOME", "huggingface/hub", 2},
+    };
+    moe_path path = {"~/.cache/huggingface/hub"};
+    int expansions = 2;
+    for (int i = MOE_COUNT(places) - 1; i >= 0; i--) {
+        const char *value = getenv(places[i].variable);
+        if (value && *value) {
+            path = moe_path_join(value, places[i].below);
+            expansions = places[i].expansions;
+        }
+    }
+    while (expansions-- > 0) {
+        path = expand_user(&path);
+        path = expand_variables(&path);
+    }
+    return path;
 }
 
 /* The cache's folder for "owner/name" is "models--owner--name". */

@@ -122,6 +122,20 @@ moe_status moe_shards_open(const char *folder, const char *stem, moe_shards *sha
                     index);
 }
 
+moe_status moe_shards_open_named(const char *folder, const char *name, moe_shards *shards) {
+    *shards = (moe_shards){.folder = folder};
+    const char *fault = !moe_ends_with(name, ".safetensors|.safetensors.index.json")
+                            ? "is neither a safetensors file nor an index of them"
+                        : !stays_inside(name)           ? "is outside that folder"
+                        : !moe_folder_has(folder, name) ? "is not there"
+                                                        : NULL;
+    if (fault)
+        return MOE_FAIL(MOE_BAD_FILE,
+                        "the config in %s has transformers_weights '%.200s', which %s", folder,
+                        name, fault);
+    return moe_ends_with(name, ".json") ? open_index(shards, name) : open_single(shards, name);
+}
+
 void moe_shards_close(moe_shards *shards) {
     for (size_t i = 0; i < shards->count; i++)
         free(shards->listings[i].name);

@@ -24,6 +24,9 @@ typedef struct moe_shards {
 
 /* Lists the tensors of `stem`.safetensors or its index. Close `shards` even after a failure. */
 moe_status moe_shards_open(const char *folder, const char *stem, moe_shards *shards);
+
+/* The same for the file or index that a config's transformers_weights names. */
+moe_status moe_shards_open_named(const char *folder, const char *name, moe_shards *shards);
 void moe_shards_close(moe_shards *shards);
 
 moe_status moe_shards_tensor(const moe_shards *shards, size_t position,
