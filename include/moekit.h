@@ -271,7 +271,9 @@ MOE_API moe_status moe_packed_size(const moe_desc *desc, const moe_device *devic
 
 /* Selects and loads kernels. `memory` is NULL to have the library allocate, or the caller's own
  * buffer on the device: 256-byte aligned, of `bytes` >= moe_packed_size, outliving the layer.
- * On the CPU the library refuses to allocate more than the machine's memory and swap. */
+ * On the CPU the library refuses to allocate more than the machine's memory and swap.
+ * On a GPU each kind of kernel is checked against the reference, once in a process and on a stream
+ * of its own. One that gives wrong results makes this fail with MOE_UNSUPPORTED. */
 MOE_API moe_status moe_layer_create(const moe_desc *desc, const moe_device *device, void *memory,
                                     size_t bytes, moe_layer **layer);
 

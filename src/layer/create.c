@@ -2,6 +2,7 @@
 #include "core/error.h"
 #include "core/threads.h"
 #include "layer/layer.h"
+#include "layer/self_check.h"
 #include "moekit_experimental.h"
 
 #include <float.h>
@@ -87,6 +88,17 @@ moe_status moe_packed_size(const moe_desc *desc, const moe_device *device, size_
     return MOE_OK;
 }
 
+void moe_layer_place(moe_layer *layer, void *memory) {
+    moe_model *model = &layer->chosen.model;
+    moe_arena arena = {.base = memory};
+    moe_place_weights(model, layer->router, &arena);
+    layer->extra = moe_arena_take(&arena, layer->chosen.extra_bytes);
+    layer->experts_missing = model->routed.experts + model->shared.experts;
+    layer->router_set = true;
+    for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
+        layer->router_set = layer->router_set && !layer->router[i];
+}
+
 typedef struct creation {
     moe_layer *layer;
     void *memory;
@@ -96,14 +108,14 @@ typedef struct creation {
 static moe_status set_up(void *argument) {
     const creation *request = argument;
     moe_layer *layer = request->layer;
-    moe_model *model = &layer->chosen.model;
+    const moe_model *model = &layer->chosen.model;
     const size_t needed = moe_selection_bytes(&layer->chosen);
-    moe_arena arena = {.base = request->memory};
+    if (layer->chosen.backend->on_gpu)
+        MOE_TRY(moe_self_check(&layer->chosen, layer->ops));
     if (!request->memory) {
         MOE_TRY(layer->chosen.backend->sparse ? moe_host_allocate_sparse(needed, &layer->owned)
                                               : layer->ops->allocate(needed, &layer->owned));
         layer->owned_bytes = needed;
-        arena.base = layer->owned;
     } else if (request->bytes < needed) {
         return MOE_FAIL(MOE_INVALID, "memory has %zu bytes, and the layer needs %zu",
                         request->bytes, needed);
@@ -112,12 +124,7 @@ static moe_status set_up(void *argument) {
     } else if (model->device.arch && layer->ops->on_host(request->memory)) {
         return MOE_FAIL(MOE_INVALID, "memory is on the host, and the layer is on a GPU");
     }
-    moe_place_weights(model, layer->router, &arena);
-    layer->extra = moe_arena_take(&arena, layer->chosen.extra_bytes);
-    layer->experts_missing = model->routed.experts + model->shared.experts;
-    layer->router_set = true;
-    for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
-        layer->router_set = layer->router_set && !layer->router[i];
+    moe_layer_place(layer, request->memory ? request->memory : layer->owned);
     return layer->chosen.backend->load ? layer->chosen.backend->load(model) : MOE_OK;
 }
 

@@ -83,6 +83,9 @@ moe_dtype moe_router_dtype(const moe_desc *desc, int array);
 
 moe_router moe_router_of(void *const arrays[MOE_ROUTER_ARRAYS]);
 
+/* Gives a layer that has its selection the moe_selection_bytes at `memory`, with no weights set. */
+void moe_layer_place(moe_layer *layer, void *memory);
+
 /* Divides a layer's memory among its router and banks. */
 void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena);
 
