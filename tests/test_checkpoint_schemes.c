@@ -158,7 +158,7 @@ static void regexes_agree_with_posix_where_the_two_overlap(void **state) {
             char name[10] = "";
             for (int k = 0; k < j; k++)
                 name[k] = "ab."[draw_below(&c, 3)];
-            if (moe_regex_matches(&(moe_matcher){0}, pattern + 1, name) !=
+            if (moe_pattern_matches(&(moe_matcher){0}, MOE_REGEX, pattern + 1, name) !=
                 (regexec(&posix, name, 0, NULL, 0) == 0))
                 fail_msg("%s on '%s'", pattern, name);
         }
@@ -171,9 +171,10 @@ static void regexes_have_pythons_extensions_and_a_bounded_cost(void **state) {
     static const char name[] =
         "model.language_model.layers.12.block_sparse_moe.shared_experts.gate_proj";
     moe_matcher m = {0};
-    assert_true(moe_regex_matches(&m, "(?:\\w+\\.)+?\\d{2}\\.(?=block).*_proj$", name));
-    assert_false(moe_regex_matches(&m, "(?!.*shared).*", name));
-    assert_false(moe_regex_matches(&m, "((.*)*)*!", name));
+    assert_true(
+        moe_pattern_matches(&m, MOE_REGEX, "(?:\\w+\\.)+?\\d{2}\\.(?=block).*_proj$", name));
+    assert_false(moe_pattern_matches(&m, MOE_REGEX, "(?!.*shared).*", name));
+    assert_false(moe_pattern_matches(&m, MOE_REGEX, "((.*)*)*!", name));
     assert_false(m.failed);
     static const char *const refused[] = {"(a",
                                           "a)",
@@ -188,11 +189,11 @@ static void regexes_have_pythons_extensions_and_a_bounded_cost(void **state) {
                                           "((((((((((((((((((a))))))))))))))))))"};
     for (int i = 0; i < MOE_COUNT(refused); i++) {
         m = (moe_matcher){0};
-        assert_false(moe_regex_matches(&m, refused[i], name));
+        assert_false(moe_pattern_matches(&m, MOE_REGEX, refused[i], name));
         assert_true(m.failed);
     }
     m = (moe_matcher){.steps = MOE_MATCH_STEPS - 100000};
-    assert_false(moe_regex_matches(&m, "(((.?){1000}){1000}){1000}", name));
+    assert_false(moe_pattern_matches(&m, MOE_REGEX, "(((.?){1000}){1000}){1000}", name));
     assert_true(m.failed);
 }
 

@@ -39,6 +39,24 @@ static void reject(moe_config *c, moe_status status, json_object *value, const c
     moe_config_fail(c, status, "%s is %s, %s", c->key, s.text, reason);
 }
 
+static double number(const json_object *value) {
+    const bool numeric =
+        json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
+    return numeric ? json_object_get_double(value) : NAN;
+}
+
+/* Tools spell one setting as 4 or 4.0, true or 1, and "gemm" or "GEMM". */
+static bool same(json_object *a, json_object *b) {
+    if (json_object_is_type(a, json_type_string) && json_object_is_type(b, json_type_string))
+        return strcasecmp(json_object_get_string(a), json_object_get_string(b)) == 0;
+    if (json_object_is_type(a, json_type_boolean) != json_object_is_type(b, json_type_boolean))
+        return number(a) == json_object_get_boolean(b) || number(b) == json_object_get_boolean(a);
+    bool lists = moe_json_length(a) && moe_json_length(a) == moe_json_length(b);
+    for (size_t i = 0; lists && i < moe_json_length(a); i++)
+        lists = same(json_object_array_get_idx(a, i), json_object_array_get_idx(b, i));
+    return lists || number(a) == number(b) || json_object_equal(a, b);
+}
+
 /* `present` tells a null from an absent key. */
 static json_object *find(moe_config *c, const char *keys, bool *present) {
     json_object *found = NULL;
@@ -48,7 +66,7 @@ static json_object *find(moe_config *c, const char *keys, bool *present) {
         for (int i = 0; i < 2; i++) {
             json_object *value = NULL;
             *present |= json_object_object_get_ex(c->object[i], w.word, &value);
-            if (value && found && !json_object_equal(value, found)) {
+            if (value && found && !same(value, found)) {
                 const shown first = show(found), second = show(value);
                 moe_config_fail(c, MOE_BAD_FILE, "%s = %s contradicts %s = %s", c->key, first.text,
                                 w.word, second.text);
@@ -74,12 +92,6 @@ json_object *moe_config_typed(moe_config *c, const char *keys, json_type type) {
            : type == json_type_object ? "not an object"
                                       : "not a string");
     return NULL;
-}
-
-static double number(const json_object *value) {
-    const bool numeric =
-        json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
-    return numeric ? json_object_get_double(value) : NAN;
 }
 
 int32_t moe_config_int(moe_config *c, const char *keys, int32_t fallback, int32_t low,

@@ -37,6 +37,14 @@ moe_view_sizes moe_view_stored_sizes(const moe_view *v) {
     };
 }
 
+moe_byte_range moe_view_data_range(const moe_view *v) {
+    if (v->layout != MOE_LAYOUT_ROWS || v->row_order)
+        return (moe_byte_range){0, moe_view_stored_sizes(v).data};
+    const size_t line = (size_t)moe_line_bytes(&v->format, v->stored_cols);
+    return (moe_byte_range){(size_t)moe_view_stored_row(v, 0) * line,
+                            (size_t)(moe_view_stored_row(v, v->rows - 1) + 1) * line};
+}
+
 void moe_views_set_orders(moe_expert_views *views, const int32_t *input_order,
                           const int32_t *feature_order) {
     for (int m = MOE_GATE; m <= MOE_UP; m++) {

@@ -15,6 +15,13 @@ typedef struct moe_view_sizes {
 /* The bytes of the whole stored arrays. */
 moe_view_sizes moe_view_stored_sizes(const moe_view *view);
 
+typedef struct moe_byte_range {
+    size_t first, end;
+} moe_byte_range;
+
+/* The bytes of `data` that hold the window's codes, with whatever lies between them. */
+moe_byte_range moe_view_data_range(const moe_view *view);
+
 /* Applies act-order: the sorted columns of gate and up, and of down. */
 void moe_views_set_orders(moe_expert_views *views, const int32_t *input_order,
                           const int32_t *feature_order);

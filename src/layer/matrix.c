@@ -4,6 +4,9 @@
 
 #include <stdlib.h>
 
+/* GPU kernels hold such scales at a fixed power of two. Every device refuses the same weights. */
+#define INTEGER_SCALE_LIMIT 0x1p27f
+
 moe_status moe_import_allocate(moe_import *import, size_t bytes, void **block) {
     *block = import->block_count < MOE_IMPORT_BLOCKS ? calloc(bytes ? bytes : 1, 1) : NULL;
     if (!*block)
@@ -112,9 +115,61 @@ static moe_status check_scales(moe_import *import, const moe_matrix *m, moe_view
         return MOE_OK;
     MOE_TRY(moe_import_to_host(import, &view->scales, moe_view_stored_sizes(view).scales));
     const int64_t count = (int64_t)moe_view_scale_rows(view) * moe_view_scale_cols(view);
-    for (int64_t i = 0; i < count; i++)
-        if (!isfinite(moe_view_stored_scale(view, i) * view->global_scale))
+    const float limit = view->format.element == MOE_ELEMENT_INT ? INTEGER_SCALE_LIMIT : INFINITY;
+    for (int64_t i = 0; i < count; i++) {
+        const float scale = moe_view_stored_scale(view, i) * view->global_scale;
+        if (fabsf(scale) < limit)
+            continue;
+        if (!isfinite(scale))
             return MOE_FAIL(MOE_INVALID, "scale %lld of %s is not finite", (long long)i, m->name);
+        return MOE_FAIL(MOE_INVALID,
+                        "scale %lld of %s is %g, and integer weights need scales below 2^27",
+                        (long long)i, m->name, scale);
+    }
+    return MOE_OK;
+}
+
+/* The position of the first E4M3 NaN, or `count`. */
+static size_t find_nan(const uint8_t *codes, size_t count) {
+    enum { RUN = 1 << 16 };
+    int found = 0;
+#pragma omp parallel for reduction(| : found) if (count > 16 * (size_t)RUN)
+    for (size_t first = 0; first < count; first += RUN) {
+        const size_t end = first + RUN < count ? first + RUN : count;
+        uint8_t carries = 0; /* only 0x7f carries into the top bit */
+#pragma omp simd reduction(| : carries)
+        for (size_t i = first; i < end; i++)
+            carries |= (uint8_t)((codes[i] & 0x7f) + 1);
+        found |= carries & 0x80;
+    }
+    size_t at = found ? 0 : count;
+    while (at < count && (codes[at] & 0x7f) != 0x7f)
+        at++;
+    return at;
+}
+
+/* Kernels that expand E4M3 by moving its bits would read its NaN as 480. */
+static moe_status check_codes(moe_import *import, const moe_matrix *m, const moe_view *view) {
+    enum { PIECE = 4 << 20 };
+    if (view->format.element != MOE_ELEMENT_E4M3 || import->bank->encoding.quantize)
+        return MOE_OK;
+    const moe_byte_range range = moe_view_data_range(view);
+    const bool on_host = import->ops->on_host(view->data);
+    /* Codes on a GPU come through one small buffer, whose pages are then mapped only once. */
+    if (!on_host && !import->piece)
+        MOE_TRY(moe_import_allocate(import, PIECE, &import->piece));
+    for (size_t first = range.first; first < range.end;) {
+        const size_t count = on_host || range.end - first < PIECE ? range.end - first : PIECE;
+        const uint8_t *codes = (const uint8_t *)view->data + first;
+        if (!on_host) {
+            MOE_TRY(import->ops->copy(import->piece, codes, count, import->stream));
+            MOE_TRY(import->ops->wait(import->stream));
+        }
+        const size_t at = find_nan(on_host ? codes : import->piece, count);
+        if (at < count)
+            return MOE_FAIL(MOE_INVALID, "element %zu of %s is NaN", first + at, m->name);
+        first += count;
+    }
     return MOE_OK;
 }
 
@@ -166,6 +221,7 @@ static moe_status import_matrix(moe_import *import, moe_matrix *m, moe_view *vie
     view->bias_dtype = m->bias_dtype;
     if (bank->encoding.quantize)
         MOE_TRY(quantize(import, m, rows, view));
+    MOE_TRY(check_codes(import, m, view));
     return check_scales(import, m, view);
 }
 

@@ -15,6 +15,7 @@ typedef struct moe_import {
     moe_expert_views views;
     void *blocks[MOE_IMPORT_BLOCKS];
     int block_count;
+    void *piece; /* one of the blocks, for reading codes that are on a GPU; or NULL */
 } moe_import;
 
 /* Validates the matrices, quantizes them if the bank asks for that, and fills `views`. */

@@ -24,14 +24,8 @@ static moe_status stage(stager *s, const void **array, size_t first, size_t end)
 
 static moe_status stage_view(stager *s, moe_view *view) {
     const moe_view_sizes sizes = moe_view_stored_sizes(view);
-    size_t first = 0, end = sizes.data;
-    if (view->layout == MOE_LAYOUT_ROWS && !view->row_order) {
-        const size_t line = (size_t)moe_line_bytes(&view->format, view->stored_cols);
-        first = (size_t)moe_view_stored_row(view, 0) * line;
-        end = (size_t)(moe_view_stored_row(view, view->rows - 1) + 1) * line;
-        view->data_row = s->arena.base ? moe_view_stored_row(view, 0) : 0;
-    }
-    MOE_TRY(stage(s, &view->data, first, end));
+    const moe_byte_range data = moe_view_data_range(view);
+    MOE_TRY(stage(s, &view->data, data.first, data.end));
     MOE_TRY(stage(s, &view->scales, 0, sizes.scales));
     MOE_TRY(stage(s, &view->zeros, 0, sizes.zeros));
     return stage(s, &view->bias, 0, sizes.bias);

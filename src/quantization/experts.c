@@ -88,6 +88,27 @@ static moe_status check_matrix(const moe_bank *bank, int matrix, const moe_store
     return MOE_OK;
 }
 
+/* Gate and up read their input in one order: that of the one with the narrower groups. */
+static bool has_narrower_groups(const moe_stored *a, const moe_stored *b) {
+    return moe_stored_format(a).scale_cols < moe_stored_format(b).scale_cols;
+}
+
+static moe_status check_one_order(const moe_stored *gate, const moe_stored *up) {
+    const bool swap = has_narrower_groups(up, gate);
+    const moe_grid narrow = moe_grid_of(swap ? up : gate), wide = moe_grid_of(swap ? gate : up);
+    for (int32_t k = 0; (gate->encoding.act_order || up->encoding.act_order) && k < up->cols; k++) {
+        const int64_t first = (int64_t)moe_grid_group(&narrow, k) * narrow.format.scale_cols;
+        const int64_t last = moe_min(first + narrow.format.scale_cols, up->cols) - 1;
+        const int32_t group = moe_grid_group(&wide, k), size = wide.format.scale_cols;
+        if (first / size != group || last / size != group)
+            return MOE_FAIL(MOE_UNSUPPORTED,
+                            "the tensors %s and %s differ, and must give one order of columns",
+                            gate->group_index_name ? gate->group_index_name : gate->matrix.name,
+                            up->group_index_name ? up->group_index_name : up->matrix.name);
+    }
+    return MOE_OK;
+}
+
 moe_status moe_check_stored(const moe_bank *bank, const moe_stored *const expert[MOE_MATRICES]) {
     const moe_stored *gate = expert[MOE_GATE], *up = expert[MOE_UP];
     if (!gate == bank->gated || !up || !expert[MOE_DOWN])
@@ -96,13 +117,7 @@ moe_status moe_check_stored(const moe_bank *bank, const moe_stored *const expert
                         bank->gated ? "gate, " : "only ");
     for (int i = gate ? MOE_GATE : MOE_UP; i < MOE_MATRICES; i++)
         MOE_TRY(check_matrix(bank, i, expert[i]));
-    if (gate && bank->encoding.act_order && gate->group_index_name && up->group_index_name &&
-        (gate->encoding.act_order || up->encoding.act_order) &&
-        memcmp(gate->matrix.group_index, up->matrix.group_index,
-               (size_t)bank->hidden * sizeof(int32_t)) != 0)
-        return MOE_FAIL(MOE_UNSUPPORTED, "the tensors %s and %s differ, and must be equal",
-                        gate->group_index_name, up->group_index_name);
-    return MOE_OK;
+    return gate ? check_one_order(gate, up) : MOE_OK;
 }
 
 moe_status moe_layer_set_stored(moe_layer *layer, int32_t expert, const moe_stored *gate,
@@ -117,6 +132,9 @@ moe_status moe_layer_set_stored(moe_layer *layer, int32_t expert, const moe_stor
     moe_status status = moe_check_stored(import.bank, stored);
     for (int i = gate ? MOE_GATE : MOE_UP; i < MOE_MATRICES && status == MOE_OK; i++)
         status = moe_widen(&import, stored[i], &m[i]);
+    if (status == MOE_OK && gate)
+        m[MOE_GATE].group_index = m[MOE_UP].group_index =
+            m[has_narrower_groups(up, gate) ? MOE_UP : MOE_GATE].group_index;
     if (status == MOE_OK)
         status = moe_layer_set_expert(layer, expert, gate ? &m[MOE_GATE] : NULL, &m[MOE_UP],
                                       &m[MOE_DOWN], stream);

@@ -70,7 +70,8 @@ moe_status moe_quantization_declared(const moe_quantization *q, const moe_subjec
     *stored = (moe_stored){.matrix = MOE_MATRIX_INIT, .encoding = scheme.plain};
     stored->matrix.name = subject->names[0];
     if (!scheme.exempt && !moe_format_is_16_bit(scheme.encoding.format))
-        stored->encoding = scheme.encoding;
+        moe_scheme_apply(&scheme, stored);
+    stored->matrix.scale_dtype = moe_format_is_fp8(stored->encoding.format) ? MOE_F32 : 0;
     return moe_encoding_normalize(&stored->encoding,
                                   scheme.plain.format == MOE_FORMAT_F16 ? MOE_F16 : MOE_BF16);
 }

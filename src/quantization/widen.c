@@ -72,21 +72,25 @@ static int32_t stored_group(const moe_grid *from, const moe_grid *to, int32_t gr
 }
 
 static moe_status widen_scales(const moe_grid *from, const moe_grid *to, void *scales) {
-    for (int32_t n = 0; n < from->stored->rows; n += to->format.scale_rows)
-        for (int32_t group = 0; group < to->groups; group++) {
+    int exact = 1;
+#pragma omp parallel for reduction(& : exact) if (to->scale_rows > 1024)
+    for (int32_t row = 0; row < to->scale_rows; row++)
+        for (int32_t group = 0, n = row * to->format.scale_rows; group < to->groups; group++) {
             const float scale = moe_grid_scale(from, n, stored_group(from, to, group));
             const int64_t index = moe_grid_scale_index(to, n, group);
-            if (to->format.scale == MOE_SCALE_FLOAT)
+            if (to->format.scale == MOE_SCALE_FLOAT) {
                 moe_store_float(scales, to->stored->matrix.scale_dtype, index, scale);
-            else if (moe_e8m0_decode(moe_e8m0_encode_up(scale)) == scale)
-                ((uint8_t *)scales)[index] = moe_e8m0_encode_up(scale);
-            else
-                return inexact(from, to);
+            } else {
+                const uint8_t code = ((uint8_t *)scales)[index] =
+                    isfinite(scale) ? moe_e8m0_encode_up(scale) : 0xff;
+                exact &= code == 0xff || moe_e8m0_decode(code) == scale;
+            }
         }
-    return MOE_OK;
+    return exact ? MOE_OK : inexact(from, to);
 }
 
 static void widen_zeros(const moe_grid *from, const moe_grid *to) {
+#pragma omp parallel for if (to->scale_rows > 1024)
     for (int32_t group = 0; group < to->groups; group++)
         for (int32_t n = 0; n < from->stored->rows; n++)
             put_field(&to->zeros, n, group,

@@ -16,10 +16,9 @@ moe_status moe_read_unquantized(moe_module *m, const moe_item *weight) {
     return oriented_array(m, weight, MOE_FLOAT_DTYPES, m->rows, m->cols, &m->stored.matrix.data);
 }
 
-static bool scales_fit(moe_module *m, const moe_item *scales, moe_format format) {
+static bool scales_fit(const moe_module *m, const moe_item *scales) {
     const void *up = NULL;
-    m->stored.encoding.format = format;
-    if (format == MOE_FORMAT_FP8_TENSOR)
+    if (m->stored.encoding.format == MOE_FORMAT_FP8_TENSOR)
         return moe_module_single(m, scales, &up);
     if (m->transposed)
         return moe_module_fits(m, scales, moe_module_groups(m), moe_module_scale_rows(m));
@@ -31,19 +30,21 @@ static bool scales_fit(moe_module *m, const moe_item *scales, moe_format format)
 static void choose_fp8_format(moe_module *m, const moe_item *scales) {
     static const moe_format formats[] = {MOE_FORMAT_FP8_TENSOR, MOE_FORMAT_MXFP8,
                                          MOE_FORMAT_FP8_CHANNEL, MOE_FORMAT_FP8_BLOCK};
-    const moe_encoding *declared = &m->scheme.encoding;
-    const bool is_fp8 = moe_format_of(declared).element == MOE_ELEMENT_E4M3;
-    if (is_fp8 && scales_fit(m, scales, declared->format))
+    const bool is_fp8 = moe_format_of(&m->scheme.encoding).element == MOE_ELEMENT_E4M3;
+    moe_scheme_apply(&m->scheme, &m->stored);
+    if (is_fp8 && scales_fit(m, scales))
         return;
-    for (int i = 0; i < MOE_COUNT(formats); i++)
+    for (int i = 0; i < MOE_COUNT(formats); i++) {
+        moe_scheme_apply(&(moe_scheme){.encoding.format = formats[i]}, &m->stored);
         if ((formats[i] != MOE_FORMAT_MXFP8 || !moe_item_float_type(scales)) &&
-            scales_fit(m, scales, formats[i]))
+            scales_fit(m, scales))
             return;
-    m->stored.encoding.format = is_fp8 ? declared->format : MOE_FORMAT_FP8_BLOCK;
+    }
+    if (is_fp8)
+        moe_scheme_apply(&m->scheme, &m->stored);
 }
 
 static moe_status read_fp8_scales(moe_module *m, const moe_item *scales) {
-    const bool micro = m->stored.encoding.format == MOE_FORMAT_MXFP8;
     m->stored.matrix.scale_dtype = moe_item_float_type(scales);
     if (m->stored.encoding.format == MOE_FORMAT_FP8_TENSOR &&
         moe_is_one_of(MOE_FLOAT_DTYPES "|" E8M0_DTYPES, scales->tensor.dtype))
@@ -51,8 +52,8 @@ static moe_status read_fp8_scales(moe_module *m, const moe_item *scales) {
     m->stored.paired = m->stored.matrix.scales != m->stored.up_scale;
     if (m->stored.matrix.scales)
         return MOE_OK;
-    return oriented_array(m, scales, micro ? E8M0_DTYPES : MOE_FLOAT_DTYPES "|" E8M0_DTYPES,
-                          moe_module_scale_rows(m), moe_module_groups(m), &m->stored.matrix.scales);
+    return oriented_array(m, scales, MOE_FLOAT_DTYPES "|" E8M0_DTYPES, moe_module_scale_rows(m),
+                          moe_module_groups(m), &m->stored.matrix.scales);
 }
 
 moe_status moe_read_fp8(moe_module *m, const moe_item *weight) {
@@ -61,10 +62,12 @@ moe_status moe_read_fp8(moe_module *m, const moe_item *weight) {
     MOE_TRY(moe_module_require(m, MOE_SCALE_PARTS, &scales));
     choose_fp8_format(m, scales);
     MOE_TRY(read_fp8_scales(m, scales));
-    if (moe_format_is_fp8(m->scheme.encoding.format))
-        m->stored.encoding.input_scaling = m->scheme.encoding.input_scaling;
-    else if (input)
-        m->stored.encoding.input_scaling = MOE_INPUT_STATIC;
+    const bool declared = moe_format_of(&m->scheme.encoding).element == MOE_ELEMENT_E4M3;
+    m->stored.encoding.input_scaling = !moe_format_is_fp8(m->stored.encoding.format)
+                                           ? MOE_INPUT_UNQUANTIZED
+                                       : declared ? m->scheme.encoding.input_scaling
+                                       : input    ? MOE_INPUT_STATIC
+                                                  : MOE_INPUT_UNQUANTIZED;
     if (m->stored.encoding.input_scaling != MOE_INPUT_STATIC)
         return MOE_OK;
     if (input)

@@ -1,5 +1,5 @@
-/* Matrices of integers: GPTQ, AWQ and compressed-tensors. Their tensors do not say how many bits a
- * code has or what a zero point means, so the config must. */
+/* Matrices of integers: packed by columns, as GPTQ and AWQ do, or by rows. Their tensors do not say
+ * how many bits a code has or what a zero point means, so the config must. */
 #include "quantization/layouts/module.h"
 
 static int code_bits(const moe_module *m) {
@@ -12,7 +12,8 @@ static int64_t words(const moe_module *m, int64_t count) {
 }
 
 static moe_status adopt_scheme(moe_module *m, const moe_item *weight, bool by_rows) {
-    m->stored.encoding = m->scheme.encoding;
+    moe_scheme_apply(&m->scheme, &m->stored);
+    m->stored.borrowed_zeros = m->scheme.borrowed_zeros;
     m->stored.matrix.layout = m->scheme.layout;
     if (moe_format_of(&m->stored.encoding).element != MOE_ELEMENT_INT ||
         by_rows != (m->stored.matrix.layout == MOE_LAYOUT_ROWS))
@@ -22,30 +23,46 @@ static moe_status adopt_scheme(moe_module *m, const moe_item *weight, bool by_ro
     return MOE_OK;
 }
 
+/* Whether all zero points are one value. `first` is then a byte of them, or else one field. */
+static bool are_uniform(const moe_grid *grid, uint32_t *first) {
+    const moe_fields *zeros = &grid->zeros;
+    if (8 % zeros->bits == 0) {
+        *first = *zeros->bytes;
+        return memcmp(zeros->bytes, zeros->bytes + 1, zeros->size - 1) == 0;
+    }
+    *first = moe_field(zeros, 0, 0);
+    for (int32_t group = 0; group < grid->groups; group++)
+        for (int32_t n = 0; n < grid->scale_rows; n++)
+            if (moe_field(zeros, n, group) != *first)
+                return false;
+    return true;
+}
+
 /* Whatever the config says, zero points are needed unless all of them are 2^(bits - 1). But one
  * other value throughout is a placeholder, or has the other GPTQ format's offset: readers that skip
  * the tensor and readers that apply it then give different weights. */
 static moe_status read_zeros(moe_module *m, const moe_item *zeros, int64_t rows, int64_t cols) {
-    MOE_TRY(moe_module_array(m, zeros, m->stored.signed_zeros ? "I8" : "I32", rows, cols,
-                             &m->stored.matrix.zero_points));
-    const int middle = (1 << (code_bits(m) - 1)) - (m->stored.matrix.layout == MOE_LAYOUT_GPTQ);
-    const int byte = m->stored.signed_zeros ? 0 : code_bits(m) == 4 ? middle * 0x11 : middle;
-    const int64_t bytes = m->examine ? rows * cols * (m->stored.signed_zeros ? 1 : 4) : 0;
-    const uint8_t *stored = m->stored.matrix.zero_points;
-    if (bytes && !m->stored.encoding.zero_points) {
-        m->stored.encoding.zero_points = memcmp(stored, stored + 1, (size_t)bytes - 1) != 0;
-        if (!m->stored.encoding.zero_points && *stored != byte)
-            return MOE_FAIL(
-                MOE_BAD_FILE,
-                "the tensor %s is 0x%02x throughout, but the config's symmetric weights "
-                "need 0x%02x%s",
-                zeros->name, *stored, byte,
-                m->stored.matrix.layout == MOE_LAYOUT_ROWS ? "" : ": is checkpoint_format right?");
-    }
-    const int8_t *values = m->stored.matrix.zero_points;
-    for (int64_t i = 0; m->stored.signed_zeros && i < bytes; i++)
-        MOE_TRY(moe_check_code(zeros->name, values[i], code_bits(m)));
-    return MOE_OK;
+    moe_stored *s = &m->stored;
+    MOE_TRY(moe_module_array(m, zeros, s->signed_zeros ? "I8" : "I32", rows, cols,
+                             &s->matrix.zero_points));
+    if (!m->examine)
+        return MOE_OK;
+    const int bits = code_bits(m);
+    const int8_t *values = s->matrix.zero_points;
+    for (int64_t i = 0; s->signed_zeros && i < rows * cols; i++)
+        MOE_TRY(moe_check_code(zeros->name, values[i], bits));
+    const moe_grid grid = moe_grid_of(s);
+    uint32_t found = 0, wanted = 0;
+    s->encoding.zero_points = s->encoding.zero_points || !are_uniform(&grid, &found);
+    for (int bit = 0; !s->signed_zeros && bit < (8 % bits ? 1 : 8); bit += bits)
+        wanted |= ((1U << (bits - 1)) - (s->matrix.layout == MOE_LAYOUT_GPTQ)) << bit;
+    if (s->encoding.zero_points || found == wanted)
+        return MOE_OK;
+    return MOE_FAIL(
+        MOE_BAD_FILE,
+        "the tensor %s is 0x%02x throughout, but the config's symmetric weights need 0x%02x%s",
+        zeros->name, found, wanted,
+        s->matrix.layout == MOE_LAYOUT_ROWS ? "" : ": is checkpoint_format right?");
 }
 
 /* Likewise, g_idx is needed unless it counts up group by group. */
@@ -101,15 +118,18 @@ static moe_status check_stated_shape(const moe_module *m) {
                     shape->name, moe_load_u32(data, 0), moe_load_u32(data, step), m->rows, m->cols);
 }
 
-moe_status moe_read_compressed_integers(moe_module *m, const moe_item *weight) {
+moe_status moe_read_integer_rows(moe_module *m, const moe_item *weight) {
     const moe_item *scales = NULL;
     MOE_TRY(adopt_scheme(m, weight, true));
-    m->stored.signed_codes = m->stored.byte_codes = moe_is_one_of("I8", weight->tensor.dtype);
-    MOE_TRY(moe_module_array(m, weight, m->stored.signed_codes ? "I8" : "I32", m->rows,
-                             m->stored.signed_codes ? m->cols : words(m, m->cols),
+    const bool nibbles = m->scheme.signed_nibbles,
+               bytes = nibbles || moe_is_one_of("I8", weight->tensor.dtype);
+    m->stored.signed_codes = bytes;
+    m->stored.byte_codes = bytes && !nibbles;
+    MOE_TRY(moe_module_array(m, weight, bytes ? "I8" : "I32", m->rows,
+                             bytes ? moe_ceil_div(m->cols, nibbles ? 2 : 1) : words(m, m->cols),
                              &m->stored.matrix.data));
     MOE_TRY(check_stated_shape(m));
-    MOE_TRY(moe_module_require(m, "weight_scale", &scales));
+    MOE_TRY(moe_module_require(m, "weight_scale|weight_scale_inv", &scales));
     if (m->stored.encoding.group_size < 0 && moe_module_fits(m, scales, 1, 1))
         m->stored.scale_rows = MOE_WHOLE;
     const int32_t rows = moe_module_scale_rows(m);

@@ -157,7 +157,7 @@ static moe_status read_weight(moe_module *m, const moe_item *weight) {
         return moe_read_fp8(m, weight);
     const bool integers = moe_format_of(&m->scheme.encoding).element == MOE_ELEMENT_INT;
     if (moe_is_one_of(integers ? "I32|I8" : "I32", dtype))
-        return moe_read_compressed_integers(m, weight);
+        return moe_read_integer_rows(m, weight);
     if (moe_is_one_of("U8|I8", dtype))
         return moe_read_fp4(m, weight);
     return MOE_FAIL(MOE_UNSUPPORTED, "the tensor %s has dtype %s, which no weight format uses",

@@ -61,6 +61,6 @@ moe_status moe_read_unquantized(moe_module *m, const moe_item *weight);
 moe_status moe_read_fp8(moe_module *m, const moe_item *weight);
 moe_status moe_read_fp4(moe_module *m, const moe_item *weight);
 moe_status moe_read_gptq_or_awq(moe_module *m, const moe_item *weight);
-moe_status moe_read_compressed_integers(moe_module *m, const moe_item *weight);
+moe_status moe_read_integer_rows(moe_module *m, const moe_item *weight);
 
 #endif

@@ -3,6 +3,7 @@
  * match may have reached as one bit, with no backtracking and no allocation. */
 #include "quantization/schemes/pattern.h"
 
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +29,14 @@ static size_t lowest(bits set) {
 
 static bits span(unsigned char first, unsigned char last) {
     return first > last || !bit(first) ? 0 : (bit(last) << 1) - bit(first);
+}
+
+static bits everywhere(const match *m) {
+    return span(0, (unsigned char)strlen(m->name));
+}
+
+static bits word_characters(void) {
+    return span('0', '9') | span('a', 'z') | span('A', 'Z') | bit('_');
 }
 
 static bits fail(match *m) {
@@ -60,7 +69,7 @@ static bits advance(match *m, bits from, bits characters) {
 
 /* A literal or an escape. */
 static bits character(match *m) {
-    const bits digits = span('0', '9'), word = digits | span('a', 'z') | span('A', 'Z') | bit('_');
+    const bits digits = span('0', '9'), word = word_characters();
     const bool escaped = take(m, "\\");
     const unsigned char c = (unsigned char)*m->next;
     if (!c)
@@ -110,16 +119,30 @@ static bits look_ahead(match *m, bits from, bool wanted) {
     return to;
 }
 
+/* The positions that have a word's character on one side only. */
+static bits word_boundaries(match *m) {
+    const bits after = advance(m, everywhere(m), word_characters());
+    return after ^ after >> 1;
+}
+
 static bits atom(match *m, bits from) {
+    if (take(m, "(?<="))
+        return from & group(m, everywhere(m));
+    if (take(m, "(?<!"))
+        return from & ~group(m, everywhere(m));
+    if (take(m, "\\b"))
+        return from & word_boundaries(m);
+    if (take(m, "\\B"))
+        return from & ~word_boundaries(m);
     if (take(m, "(?="))
         return look_ahead(m, from, true);
     if (take(m, "(?!"))
         return look_ahead(m, from, false);
     if (take(m, "(?:") || take(m, "("))
         return group(m, from);
-    if (take(m, "^"))
+    if (take(m, "^") || take(m, "\\A"))
         return from & bit(0);
-    if (take(m, "$"))
+    if (take(m, "$") || take(m, "\\Z"))
         return from & bit(strlen(m->name));
     if (strchr("*+?{", *m->next))
         return fail(m);
@@ -186,14 +209,15 @@ static bits alternatives(match *m, bits from) {
     return to;
 }
 
-bool moe_regex_matches(moe_matcher *matcher, const char *regex, const char *name) {
+static bool regex_matches(moe_matcher *matcher, const char *regex, const char *name,
+                          bool anywhere) {
     match m = {matcher, name, regex, 0};
-    const bool matched = alternatives(&m, bit(0)) != 0;
+    const bool matched = alternatives(&m, anywhere ? everywhere(&m) : bit(0)) != 0;
     matcher->failed |= *m.next != 0;
     return matched && !matcher->failed;
 }
 
-bool moe_glob_matches(moe_matcher *matcher, const char *glob, const char *name) {
+static bool spans_components(moe_matcher *matcher, const char *glob, const char *name) {
     match m = {matcher, name, glob, 0};
     const size_t length = strlen(name);
     bits dots = 0;
@@ -205,4 +229,22 @@ bool moe_glob_matches(moe_matcher *matcher, const char *glob, const char *name) 
         reached = *glob == '*' ? span(lowest(reached), length)
                                : advance(&m, reached, bit((unsigned char)*glob));
     return reached & boundaries && !matcher->failed;
+}
+
+/* A config may list tens of thousands of plain names, so those never reach the slow matchers. */
+bool moe_pattern_matches(moe_matcher *matcher, moe_pattern_kind kind, const char *pattern,
+                         const char *name) {
+    switch (kind) {
+    case MOE_EXACT: return strcmp(pattern, name) == 0;
+    case MOE_GLOB:
+        return strpbrk(pattern, "*?[") ? fnmatch(pattern, name, FNM_NOESCAPE) == 0
+                                       : strcmp(pattern, name) == 0;
+    case MOE_COMPONENTS:
+        return (strchr(pattern, '*') || strstr(name, pattern)) &&
+               spans_components(matcher, pattern, name);
+    case MOE_REGEX_SEARCH:
+        return strpbrk(pattern, "*+?^$()[]{}|\\") ? regex_matches(matcher, pattern, name, true)
+                                                  : strstr(name, pattern) != NULL;
+    default: return regex_matches(matcher, pattern, name, false);
+    }
 }

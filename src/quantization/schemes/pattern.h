@@ -12,11 +12,18 @@ typedef struct moe_matcher {
     bool failed;   /* a pattern was malformed or unsupported, or MOE_MATCH_STEPS ran out */
 } moe_matcher;
 
-/* Whether `glob` spans whole dotted components of `name`: "gate" matches "mlp.gate" and what is
- * under it, but not "mlp.gate_proj". A `*` stands for any text. */
-bool moe_glob_matches(moe_matcher *matcher, const char *glob, const char *name);
+/* Regexes are Python's, without flags and back-references. */
+typedef enum moe_pattern_kind {
+    MOE_EXACT,
+    MOE_GLOB, /* a shell pattern for the whole name */
+    /* A run of whole dotted components: "gate" matches "mlp.gate" and what is under it, but not
+     * "mlp.gate_proj". A `*` stands for any text. */
+    MOE_COMPONENTS,
+    MOE_REGEX,        /* re.match: from the start of the name */
+    MOE_REGEX_SEARCH, /* re.search: anywhere in it */
+} moe_pattern_kind;
 
-/* Python's re.match, without flags, back-references and look-behind. */
-bool moe_regex_matches(moe_matcher *matcher, const char *regex, const char *name);
+bool moe_pattern_matches(moe_matcher *matcher, moe_pattern_kind kind, const char *pattern,
+                         const char *name);
 
 #endif

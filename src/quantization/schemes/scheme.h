@@ -18,36 +18,21 @@ typedef struct moe_scheme {
     moe_encoding encoding; /* a 16-bit format if nothing is declared */
     moe_encoding plain;    /* of unquantized modules, by the config's dtype */
     moe_layout layout;
+    int32_t bits, scale_rows, scale_cols; /* as in moe_stored */
+    bool signed_nibbles;                  /* an I8 holds two codes */
+    bool borrowed_zeros;
     bool declared; /* the config has a quantization method, whatever it says of this module */
     /* The config's lists leave the module out. Should its tensors be quantized all the same,
      * `encoding` still says how. */
     bool exempt;
 } moe_scheme;
 
+/* Gives `stored` the scheme's encoding, bits and blocks. */
+void moe_scheme_apply(const moe_scheme *scheme, moe_stored *stored);
+
 /* Reads the subject's names, `routed`, and nothing else of it. With `has_tensors`, the lists of
  * exempt modules are not consulted, since the tensors say whether the module is quantized. */
 moe_status moe_scheme_read(const moe_quantization *quantization, const moe_subject *subject,
                            bool has_tensors, moe_scheme *scheme);
-
-/* ---- Between the readers of each quant_method ---- */
-
-typedef struct moe_declaration {
-    moe_config config;
-    const moe_subject *subject;
-    bool has_tensors;
-    moe_matcher matcher;
-    moe_scheme scheme;
-} moe_declaration;
-
-/* Whether a list, which may hold lists, names the subject by a glob or by "re:" and a regex. */
-bool moe_lists_subject(moe_declaration *d, const json_object *list);
-
-/* Sets the FP8 format whose scales cover a block of [rows, columns]. */
-void moe_declare_fp8_block(moe_declaration *d, const char *key);
-
-/* Sets an integer format from its keys. Where they are absent, the current one stands. */
-void moe_declare_integers(moe_declaration *d, const char *bits_key, const char *group_key);
-
-void moe_declare_compressed_tensors(moe_declaration *d);
 
 #endif
