@@ -14,12 +14,14 @@ typedef struct findings {
     int32_t kernels;
     moe_verdict *verdicts;
     moe_rank_part *parts;
+    moe_storage storage[2]; /* of the routed experts, then the shared one */
 } findings;
 
 static bool gather(findings *f) {
     const model *m = &f->model;
     f->kernels = moe_kernel_count();
     TRY(model_selection(m, &f->chosen));
+    TRY(succeeded(moe_checkpoint_storage(m->checkpoint, m->index, f->storage)));
     TRY(f->verdicts = allocate((size_t)f->kernels * sizeof *f->verdicts));
     TRY(f->parts = allocate((size_t)model_ranks(m) * sizeof *f->parts));
     for (int32_t i = 0; i < f->kernels; i++)
@@ -136,11 +138,25 @@ static json_object *rank_json(const findings *f, int32_t index) {
     return rank;
 }
 
+static json_object *storage_json(const moe_storage *s) {
+    json_object *storage = json_object_new_object();
+    add_text(storage, "stored_as", s->forms);
+    add_number(storage, "stored_bytes", s->stored_bytes);
+    if (s->widened_form[0])
+        add_text(storage, "widened_to", s->widened_form);
+    add_number(storage, "widened_bytes", s->widened_bytes);
+    return storage;
+}
+
 static void print_json(const findings *f) {
     const model *m = &f->model;
     json_object *root = json_object_new_object();
     add_number(root, "layer_index", m->index);
     add_layer(add_child(root, "layer", json_object_new_object()), &m->desc);
+    json_object *storage = add_child(root, "storage", json_object_new_object());
+    add_child(storage, "experts", storage_json(&f->storage[0]));
+    if (m->desc.shared_intermediate_size)
+        add_child(storage, "shared", storage_json(&f->storage[1]));
     add_text(root, "routing_method", moe_routing_method(&m->desc));
     add_text(root, "device", m->device.name);
     add_number(root, "activation_precision", f->chosen.activation_precision);
@@ -161,13 +177,16 @@ static void print_json(const findings *f) {
 
 /* ---- The table ---- */
 
-static void print_encoding(const moe_encoding *e) {
+static void print_encoding(const moe_encoding *e, const moe_storage *s) {
     printf("%s", moe_format_name(e->format));
     if (e->group_size > 0)
         printf(" in groups of %d", e->group_size);
     printf("%s%s%s%s\n", e->group_size < 0 ? " channelwise" : "",
            e->zero_points ? ", zero points" : "", e->act_order ? ", act-order" : "",
            e->quantize ? ", quantized while loading" : "");
+    if (s->widened_form[0])
+        printf("             stored as %s in %.1f MB, and widened exactly to %.1f MB\n", s->forms,
+               1e-6 * (double)s->stored_bytes, 1e-6 * (double)s->widened_bytes);
 }
 
 static void print_routing(const moe_desc *d) {
@@ -183,7 +202,7 @@ static void print_routing(const moe_desc *d) {
            d->external_router ? "; the caller brings logits or ids" : "");
 }
 
-static void print_layer(const model *m) {
+static void print_layer(const model *m, const moe_storage storage[2]) {
     const moe_desc *d = &m->desc;
     printf("layer        %d: hidden size %d, %s\n", m->index, d->hidden_size,
            moe_dtype_name(d->dtype));
@@ -195,7 +214,7 @@ static void print_layer(const model *m) {
     if (d->latent_size)
         printf("latent size %d%s, ", d->latent_size,
                d->latent_norm_epsilon > 0.0f ? " with a norm" : "");
-    print_encoding(&d->weights);
+    print_encoding(&d->weights, &storage[0]);
     if (d->num_identity_experts)
         printf("identity     %d more experts, whose output is their input\n",
                d->num_identity_experts);
@@ -206,7 +225,7 @@ static void print_layer(const model *m) {
             printf("scaled by %g, ", d->shared_scaling);
         if (is_limit(shared_limit(d)))
             printf("limit %g, ", shared_limit(d));
-        print_encoding(&d->shared_weights);
+        print_encoding(&d->shared_weights, &storage[1]);
     }
 }
 
@@ -255,7 +274,7 @@ static void print_verdicts(const findings *f, bool selected) {
 
 static void print_table(const findings *f) {
     const model *m = &f->model;
-    print_layer(m);
+    print_layer(m, f->storage);
     printf("device       %s", m->device.name);
     if (m->device.index >= 0)
         printf(" (cuda:%d, sm%d)", m->device.index, m->device.arch);

@@ -130,6 +130,18 @@ MOE_API moe_status moe_stored_expand(const moe_stored *stored, float *weights);
 MOE_API moe_status moe_layer_set_stored(moe_layer *layer, int32_t expert, const moe_stored *gate,
                                         const moe_stored *up, const moe_stored *down, void *stream);
 
+/* How a set of experts is stored. Bytes are those of codes, scales and zero points. */
+typedef struct moe_storage {
+    char forms[MOE_NAME_BYTES]; /* such as "int3 in groups of 128 and int4 in groups of 32" */
+    char widened_form[64]; /* the one that a layer holds them in; "" if they are all stored in it */
+    int32_t matrices;
+    int64_t stored_bytes, widened_bytes;
+} moe_storage;
+
+/* For the routed experts of decoder layer `index`, and then its shared expert. */
+MOE_API moe_status moe_checkpoint_storage(const moe_checkpoint *checkpoint, int32_t index,
+                                          moe_storage storage[2]);
+
 /* ---- For engines ---- */
 
 /* As moe_layer_set_router, but copies nothing: the arrays become the layer's own, so every call

@@ -9,50 +9,8 @@
 #define EXPERT_1 BLOCK_PREFIX "experts.1."
 #define FOLDER(b) ((b).files.folder.text)
 
-static const double exact = 1e-5;
-
 static exported_block block_of(const char *name) {
     return block_export((block_plan){.routed = exporter_named(name)});
-}
-
-static moe_desc described(const exported_block *b) {
-    moe_desc desc;
-    files_write(&b->files, 1);
-    ASSERT_OK(describe_model(FOLDER(*b), &(int32_t){0}, &desc));
-    return desc;
-}
-
-static double error_as(const exported_block *b, moe_desc desc, int tp, int ep) {
-    moe_layer *ranks[4] = {NULL};
-    desc.dtype = MOE_F32;
-    desc.activation_precision = 16;
-    desc.tp_size = tp;
-    desc.ep_size = ep;
-    for (int rank = 0; rank < tp * ep; rank++) {
-        desc.tp_rank = rank % tp;
-        desc.ep_rank = rank / tp;
-        ASSERT_OK(load_model(FOLDER(*b), 0, &desc, &ranks[rank]));
-    }
-    const double error = block_error(b, ranks, tp * ep);
-    for (int rank = 0; rank < tp * ep; rank++)
-        moe_layer_destroy(ranks[rank]);
-    return error;
-}
-
-/* Consumes the block. */
-static moe_desc assert_exact(exported_block *b) {
-    const moe_desc desc = described(b);
-    const double whole = error_as(b, desc, 1, 1), sharded = error_as(b, desc, 2, 2);
-    if (!(whole < exact && sharded < exact))
-        fail_msg("%s: errors %g and %g", b->plan.routed->name, whole, sharded);
-    block_destroy(b);
-    return desc;
-}
-
-static void assert_load_refused(exported_block *b, moe_status status, const char *words) {
-    files_write(&b->files, 1);
-    ASSERT_REFUSED(load_model(FOLDER(*b), 0, NULL, NULL), status, words);
-    block_destroy(b);
 }
 
 static void *data_of(exported_block *b, const char *name) {
@@ -100,19 +58,19 @@ static void either_orientation_is_recognised_when_a_matrix_is_square(void **stat
     static const int32_t sizes[][2] = {{256, 128}, {128, 128}, {144, 256}};
     for (moe_words w = {.rest = "bf16|modelopt fp8|ct fp8 channel|fp8 block"}; moe_next_word(&w);)
         for (int i = 0; i < 2 * MOE_COUNT(sizes); i++) {
-            exported_block b =
-                block_export((block_plan){exporter_named(w.word), NULL, sizes[i / 2][0],
-                                          sizes[i / 2][1], STACKED + i % 2, "qwen3_vl_moe"});
+            exported_block b = block_export(
+                (block_plan){exporter_named(w.word), NULL, sizes[i / 2][0], sizes[i / 2][1],
+                             STACKED + i % 2, .model_type = "qwen3_vl_moe"});
             assert_exact(&b);
         }
 }
 
 static void gpt_oss_interleaves_rows_and_biases(void **state) {
     (void)state;
-    exported_block plain = block_export(
-        (block_plan){exporter_named("bf16"), NULL, 64, 32, STACKED_TRANSPOSED, "gpt_oss"});
-    exported_block packed =
-        block_export((block_plan){exporter_named("mxfp4"), NULL, 64, 96, STACKED, "gpt_oss"});
+    exported_block plain = block_export((block_plan){exporter_named("bf16"), NULL, 64, 32,
+                                                     STACKED_TRANSPOSED, .model_type = "gpt_oss"});
+    exported_block packed = block_export(
+        (block_plan){exporter_named("mxfp4"), NULL, 64, 96, STACKED, .model_type = "gpt_oss"});
     assert_true(assert_exact(&plain).expert_bias);
     assert_true(assert_exact(&packed).router_bias);
 }
@@ -125,7 +83,7 @@ static void tensors_settle_the_format_of_each_bank(void **state) {
 
     b = block_of("ct int4 channel"); /* quantized, though the list says otherwise */
     json_object_object_add(moe_json_member(b.files.config, "quantization_config"), "ignore",
-                           parse_quoted("['re:.*experts']"));
+                           parse_quoted("['re:.*experts', 're:(?i)(a)\\\\1']"));
     assert_int_equal(assert_exact(&b).weights.format, MOE_FORMAT_INT4);
 
     b = block_of("fp8 static"); /* and with no declaration at all */
@@ -201,13 +159,13 @@ static void stored_zeros_and_order_beat_the_config(void **state) {
 
     b = block_of("gptq"); /* one zero point, in the last word of the last tensor */
     ((uint32_t *)data_of(&b, BLOCK_PREFIX "experts.2.up_proj.qzeros"))[2 * 12 - 1] ^= 1U << 28;
-    assert_true(described(&b).weights.zero_points);
+    assert_true(block_describe(&b).weights.zero_points);
     block_destroy(&b);
 
     b = block_of("gptq"); /* a layer may be more general than the tensors need */
     hopeful.weights.act_order = true;
     files_write(&b.files, 1);
-    assert_true(error_as(&b, hopeful, 1, 1) < exact);
+    assert_true(block_error_as(&b, hopeful, 1, 1) < BLOCK_EXACT);
     block_destroy(&b);
 }
 
@@ -275,7 +233,7 @@ static void bad_group_indices_are_named(void **state) {
     assert_load_refused(&b, MOE_BAD_FILE, "too many columns");
 }
 
-static void bad_scales_are_named(void **state) {
+static void bad_values_are_named(void **state) {
     (void)state;
     exported_block b = block_of("fp8 block");
     *(float *)data_of(&b, EXPERT_1 "up_proj.weight_scale_inv") = NAN;
@@ -286,6 +244,14 @@ static void bad_scales_are_named(void **state) {
     assert_load_refused(&b, MOE_BAD_FILE, EXPERT_1 "up_proj.weight_global_scale holds 0");
 
     b = block_of("ct int4 channel");
+    ((uint16_t *)data_of(&b, EXPERT_1 "up_proj.weight_scale"))[5] = moe_bf16_encode(-0x1p28f);
+    assert_load_refused(&b, MOE_BAD_FILE, "scale 5 of " EXPERT_1 "up_proj.weight_packed is -2.6");
+
+    b = block_of("mxfp8");
+    ((uint8_t *)data_of(&b, EXPERT_1 "down_proj.weight"))[64 * 96 - 1] = 0xff;
+    assert_load_refused(&b, MOE_BAD_FILE, "element 6143 of " EXPERT_1 "down_proj.weight is NaN");
+
+    b = block_of("ct int4 channel");
     *(int64_t *)data_of(&b, EXPERT_1 "up_proj.weight_shape") = 95;
     assert_load_refused(&b, MOE_BAD_FILE, "weight_shape says [95, 64]");
 }
@@ -294,7 +260,7 @@ static void input_scales_matter_only_to_fp8_activations(void **state) {
     (void)state;
     exported_block b = block_of("fp8 static");
     files_remove(&b.files, EXPERT_1 "up_proj.input_scale");
-    moe_desc desc = described(&b);
+    moe_desc desc = block_describe(&b);
     desc.activation_precision = 8;
     ASSERT_REFUSED(load_model(FOLDER(b), 0, &desc, NULL), MOE_BAD_FILE,
                    EXPERT_1 "up_proj.input_scale is missing");
@@ -345,7 +311,7 @@ static void unusable_types_are_named(void **state) {
 
     b = block_of("gptq");
     files_rename(&b.files, "gate.weight", "gate.qweight");
-    assert_load_refused(&b, MOE_UNSUPPORTED, "gate.qweight");
+    assert_load_refused(&b, MOE_BAD_FILE, "gate.qweight has dtype BF16");
 
     b = block_of("ct int4 unpacked");
     *(int8_t *)data_of(&b, EXPERT_1 "up_proj.weight") = 8;
@@ -358,10 +324,10 @@ static void f32_weights_load_only_by_being_quantized(void **state) {
     wide.weight_dtype = "F32";
     exported_block b = block_export((block_plan){&wide, .shared = &wide});
     files_configure(&b.files, "{'torch_dtype': 'float32'}");
-    moe_desc desc = described(&b);
+    moe_desc desc = block_describe(&b);
     assert_int_equal(desc.dtype, MOE_BF16);
     ASSERT_OK(moe_desc_quantize(&desc, "int8"));
-    assert_true(error_as(&b, desc, 1, 1) < 0.02);
+    assert_true(block_error_as(&b, desc, 1, 1) < 0.02);
     assert_load_refused(&b, MOE_UNSUPPORTED, "gate_proj.weight is F32");
 }
 
@@ -380,7 +346,7 @@ int main(void) {
         cmocka_unit_test(symmetric_weights_with_one_wrong_zero_point_are_not_guessed_at),
         cmocka_unit_test(each_missing_or_misshapen_tensor_is_named),
         cmocka_unit_test(bad_group_indices_are_named),
-        cmocka_unit_test(bad_scales_are_named),
+        cmocka_unit_test(bad_values_are_named),
         cmocka_unit_test(input_scales_matter_only_to_fp8_activations),
         cmocka_unit_test(nothing_that_changes_the_output_is_dropped),
         cmocka_unit_test(unusable_types_are_named),

@@ -12,6 +12,14 @@
 #define GROUP(name, targets, weights)                                                              \
     "'" name "': {'targets': [" targets "], 'weights': {" weights "}}"
 #define LINEAR(weights) "'config_groups': {" GROUP("g", "'Linear'", weights) "}"
+#define AUTO_ROUND "{'quant_method': 'auto-round', 'bits': 4, 'group_size': 32, "
+#define QUARK "{'quant_method': 'quark', 'global_quant_config': {'weight': {'dtype': 'fp4'}}, "
+#define QUARK_FP8 "{'weight': {'dtype': 'fp8_e4m3'}}"
+#define TRANSFORM(location)                                                                        \
+    "'transform_config': {'config_groups': {'R': {'apply': [{'location': 'weight_output'}, "       \
+    "{'location': '" location "'}]}}}"
+#define SHARED "model.layers.1.mlp.shared_experts."
+#define ALL_SHARED "'" SHARED "gate_proj', '" SHARED "up_proj', '" SHARED "down_proj'"
 #define INT4 "'num_bits': 4, 'group_size': 32"
 
 static model_files model_with(const char *settings) {
@@ -54,6 +62,27 @@ static void lists_decide_each_banks_format(void **state) {
              "b", "'re:.*experts.\\\\d+'", INT4) "}}",
          "int4", "fp8_tensor"},
         {COMPRESSED "'config_groups': {" GROUP("a", "'re:.*self_attn'", INT4) "}}", "bf16", "bf16"},
+        /* A name beats a regex, and regexes are tried in sorted order. */
+        {COMPRESSED "'config_groups': {" GROUP("a", "'re:.*proj'", "'num_bits': 8") ", " GROUP(
+             "b", "'re:.*mlp'", INT4) ", " GROUP("c", ALL_SHARED, "'type': 'float'") "}}",
+         "int4", "fp8_tensor"},
+        {COMPRESSED LINEAR(INT4) ", 'ignore': ['shared_experts', '*', 'up_proj']}", "int4", "int4"},
+        {COMPRESSED LINEAR(INT4) ", 'ignore': [" ALL_SHARED "]}", "int4", "bf16"},
+        {COMPRESSED LINEAR(INT4) ", 'ignore': ['re:.*\\\\bexperts\\\\b']}", "bf16", "int4"},
+        {COMPRESSED LINEAR(INT4) ", " TRANSFORM("k_cache") "}", "int4", "int4"},
+        {AUTO_ROUND "'extra_config': {'shared_': {'bits': 8}, '[.]experts': {'bits': 16}}}", "bf16",
+         "int8"},
+        {AUTO_ROUND "'extra_config': {'.*': {'bits': 2}, '" SHARED "up_proj': {'bits': 8}}}",
+         "int4", "int8"},
+        {AUTO_ROUND "'block_name_to_quantize': 'visual.blocks,model.layers'}", "int4", "int4"},
+        {AUTO_ROUND
+         "'block_name_to_quantize': ['visual'], 'extra_config': {'shared': {'bits': 4}}}",
+         "bf16", "int4"},
+        {QUARK "'exclude': ['*shared_experts*']}", "mxfp4", "bf16"},
+        {QUARK "'layer_quant_config': {'*.1.mlp.experts.*': " QUARK_FP8
+               ", 'shared_experts': " QUARK_FP8 "}}",
+         "fp8_tensor", "mxfp4"},
+        {QUARK "'layer_type_quant_config': {'Linear': " QUARK_FP8 "}}", "fp8_tensor", "fp8_tensor"},
         {GPTQ "'dynamic': {'-:.*shared': {}, '+:.*': {'bits': 8}}}", "int8", "bf16"},
         {GPTQ "'dynamic': {'.*experts.3.down': {'bits': 8}}}", "int8", "int4"},
         {GPTQ "'modules_in_block_to_quantize': [['mlp.experts.*.gate_proj', "
@@ -74,19 +103,26 @@ static void unknown_options_are_refused_by_name(void **state) {
         {"{'quant_method': 'bitsandbytes'}", "quant_method is 'bitsandbytes'"},
         {"{'bits': 4}", "no quant_method"},
         {"{'quant_algo': 'NVFP4_AWQ'}", "quant_algo is 'NVFP4_AWQ'"},
-        {"{'quant_method': 'gptq', 'bits': 3}", "bits is 3"},
+        {"{'quant_method': 'gptq', 'bits': 5}", "bits is 5"},
+        {GPTQ "'pack_dtype': 'int16'}", "pack_dtype is 'int16'"},
+        {AUTO_ROUND "'data_type': 'mx_fp'}", "data_type is 'mx_fp'"},
+        {AUTO_ROUND "'packing_format': 'auto_round:auto_awq', 'extra_config': {'up': {'bits': 8}}}",
+         "bits is 8"},
+        {QUARK "'export': {'weight_format': 'fake_quantized'}}",
+         "weight_format is 'fake_quantized'"},
+        {QUARK "'layer_quant_config': {'*': {'weight': {'dtype': 'uint4'}}}}", "dtype is 'uint4'"},
+        {QUARK "'algo_config': [{'online_r1_rotation': true}]}", "online_r1_rotation"},
         {"{'quant_method': 'awq', 'bits': 4, 'version': 'gemv'}", "version is 'gemv'"},
         {GPTQ "'group_size': 16}", "group_size is 16"},
         {GPTQ "'checkpoint_format': 'marlin'}", "checkpoint_format is 'marlin'"},
         {GPTQ "'dynamic': {'-:.*3.down': {}}}", "experts.3.down_proj as bf16"},
         {FP8 "'fmt': 'e5m2'}", "fmt is 'e5m2'"},
         {FP8 "'weight_block_size': [64, 64]}", "weight_block_size is [64, 64]"},
-        {COMPRESSED LINEAR("'num_bits': 2") "}", "num_bits is 2"},
+        {COMPRESSED LINEAR("'num_bits': 1") "}", "num_bits is 1"},
         {COMPRESSED LINEAR("'type': 'float', 'group_size': 128") "}", "group_size 128"},
         {COMPRESSED LINEAR(INT4 ", 'strategy': 'channel'") "}", "group_size is 32"},
         {COMPRESSED LINEAR(INT4) ", 'format': 'marlin-24'}", "format is 'marlin-24'"},
-        {COMPRESSED LINEAR(INT4) ", 'transform_config': {'config_groups': {}}}",
-         "transform_config"},
+        {COMPRESSED LINEAR(INT4) ", " TRANSFORM("input") "}", "an online rotation"},
         {COMPRESSED LINEAR(INT4) ", 'sparsity_config': {'format': 'sparse-bitmask'}}",
          "sparse-bitmask"},
         {COMPRESSED LINEAR(INT4) ", 'ignore': ['re:(a']}", "the pattern '(a'"},
@@ -107,6 +143,13 @@ static void a_side_file_completes_the_config_but_cannot_contradict_it(void **sta
     f = model_with(GPTQ "'group_size': 32}");
     files_put_text(&f, "quantize_config.json", "{'bits': 8}");
     ASSERT_REFUSED(describe(f, &d), MOE_BAD_FILE, "bits = 4 contradicts bits = 8");
+    f = model_with(GPTQ "'format': 'gptq_v2'}");
+    files_put_text(&f, "quantize_config.json", "{'checkpoint_format': 'gptq'}");
+    ASSERT_REFUSED(describe(f, &d), MOE_BAD_FILE, "'gptq_v2' contradicts");
+    f = model_with(GPTQ "'sym': false, 'group_size': 32.0}");
+    files_put_text(&f, "quantize_config.json", "{'bits': 4.0, 'sym': 0, 'group_size': 32}");
+    ASSERT_OK(describe(f, &d));
+    assert_true(d.weights.group_size == 32 && d.weights.zero_points);
     f = model_with("{}");
     files_put_text(&f, "quant_config.json", "{'of': 'another tool'}");
     ASSERT_OK(describe(f, &d));
@@ -175,18 +218,17 @@ static void regexes_have_pythons_extensions_and_a_bounded_cost(void **state) {
         moe_pattern_matches(&m, MOE_REGEX, "(?:\\w+\\.)+?\\d{2}\\.(?=block).*_proj$", name));
     assert_false(moe_pattern_matches(&m, MOE_REGEX, "(?!.*shared).*", name));
     assert_false(moe_pattern_matches(&m, MOE_REGEX, "((.*)*)*!", name));
+    assert_true(moe_pattern_matches(&m, MOE_REGEX, "\\A.*\\b12\\b.*gate\\B_proj\\Z", name));
+    assert_false(moe_pattern_matches(&m, MOE_REGEX, ".*\\bgate\\b", name));
+    assert_true(moe_pattern_matches(&m, MOE_REGEX_SEARCH, "(?<=shared_)experts", name));
+    assert_false(moe_pattern_matches(&m, MOE_REGEX_SEARCH, "(?<!shared_)experts", name));
     assert_false(m.failed);
-    static const char *const refused[] = {"(a",
-                                          "a)",
-                                          "[a",
-                                          "*",
-                                          "a{2",
-                                          "a\\",
-                                          "(a)\\1",
-                                          "(?i)a",
-                                          "(?<!a)b",
-                                          "a{1001}",
-                                          "((((((((((((((((((a))))))))))))))))))"};
+    static const char *const refused[] = {"(a",      "a)",
+                                          "[a",      "*",
+                                          "a{2",     "a\\",
+                                          "(a)\\1",  "(?i)a",
+
+                                          "a{1001}", "((((((((((((((((((a))))))))))))))))))"};
     for (int i = 0; i < MOE_COUNT(refused); i++) {
         m = (moe_matcher){0};
         assert_false(moe_pattern_matches(&m, MOE_REGEX, refused[i], name));

@@ -29,7 +29,10 @@ static void make_specimen(specimen *s, moe_format format, int bits) {
         if (s->bank.format.bits == 16) /* F16's subnormals, and neither format's infinities */
             s->data[i] = format == MOE_FORMAT_F16 ? i * 31 % 0x7c00 | i << 15 : 0x3800 + i;
         else
-            ((uint8_t *)s->data)[i] = (uint8_t)(i - i / 256); /* also in rows with no NaN */
+            ((uint8_t *)s->data)[i] = (uint8_t)(i - i / 256);
+        if (s->bank.format.element == MOE_ELEMENT_E4M3 &&
+            isnan(moe_e4m3_decode(((uint8_t *)s->data)[i])))
+            ((uint8_t *)s->data)[i] = 0; /* no layer takes that code */
         if (s->bank.format.scale == MOE_SCALE_FLOAT)
             s->scales[i] = moe_f32_bits(0.0030001f * (float)(i - 3));
         else
@@ -57,8 +60,8 @@ static void check_output(const moe_view *view, int input, int row, float got) {
         size += fabsf(input_value(input, k) * weights[k]);
     }
     /* The least E8M0 scale makes subnormal products. */
-    CHECK(isnan(want) ? isnan(got) : fabs(got - want) <= 1e-6 * size + 1e-40,
-          "%s: row %d gives %g for input %d, not %g", view->format.name, row, got, input, want);
+    CHECK(fabs(got - want) <= 1e-6 * size + 1e-40, "%s: row %d gives %g for input %d, not %g",
+          view->format.name, row, got, input, want);
 }
 
 static void check_inputs(const specimen *s, const uint8_t *packed, int first, int count) {

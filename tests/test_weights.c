@@ -254,6 +254,8 @@ static void refuse_plain(moe_layer *layer, const handmade *h) {
 static void refuse_fp8(moe_layer *layer, const handmade *h) {
     REFUSES(down->scales = NULL, MOE_INVALID, "w2 has no scales");
     REFUSES(poke(down->scales, 0, 0x7f800000), MOE_INVALID, "scale 0 of w2 is not finite");
+    REFUSES(poke(down->data, 9, 0x7f00), MOE_INVALID, "element 37 of w2 is NaN");
+    REFUSES(poke(up->data, 0, 0xff), MOE_INVALID, "element 0 of the up matrix is NaN");
     REFUSES(down->scale_dtype = MOE_I32, MOE_INVALID, "a dtype of w2");
     REFUSES(down->global_scale = 2.0f, MOE_INVALID, "global scale of w2");
     REFUSES((up->stored_rows = 128, up->first_row = 64), MOE_UNSUPPORTED, "scale blocks");

@@ -182,8 +182,13 @@ moe_status moe_survey_experts(moe_survey *s, bool routed) {
             MOE_TRY(find_matrix(s, &m, expert, i, interleaved, &names[unused]));
             common = common.matrix.name ? common : m.stored;
             MOE_TRY(moe_stored_merge(&common, &m.stored));
+            moe_storage_add(&s->storage[!routed], &m.stored, m.rows / (m.fused ? 2 : 1), m.cols);
             unused ^= common.matrix.name == m.stored.matrix.name;
         }
+    moe_storage_finish(&s->storage[!routed], &common.encoding,
+                       routed && s->desc.latent_size ? s->desc.latent_size : s->desc.hidden_size,
+                       routed ? s->desc.intermediate_size : s->desc.shared_intermediate_size,
+                       routed ? end : 1);
     *(routed ? &s->desc.weights : &s->desc.shared_weights) = common.encoding;
     return MOE_OK;
 }

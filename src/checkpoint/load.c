@@ -107,22 +107,27 @@ static moe_status visit_expert(moe_layer *layer, const moe_survey *s, int32_t ex
 }
 
 /* Copies a router tensor in the layer's type, which must hold every value exactly. */
-static moe_status copy_router_array(const moe_item *item, const moe_desc *desc, int array,
+static moe_status copy_router_array(const moe_stored *stored, const moe_desc *desc, int array,
                                     void **copy) {
-    const moe_dtype dtype = moe_router_dtype(desc, array), stored = moe_item_float_type(item);
-    const size_t bytes = moe_router_bytes(desc, array);
-    *copy = malloc(bytes);
+    const moe_dtype dtype = moe_router_dtype(desc, array), given = stored->matrix.dtype;
+    const int64_t count = (int64_t)(moe_router_bytes(desc, array) / moe_dtype_size(dtype));
+    /* A quantized one is expanded here first. Narrowing it in place overwrites only what was read.
+     */
+    *copy = malloc((size_t)count * sizeof(float));
     if (!*copy)
         return MOE_NO_MEMORY();
-    for (int64_t i = 0; i < (int64_t)(bytes / moe_dtype_size(dtype)); i++) {
-        const float value = moe_load_float(item->tensor.data, stored, i);
+    if (!given)
+        MOE_TRY(moe_stored_expand(stored, *copy));
+    for (int64_t i = 0; i < count; i++) {
+        const float value = given ? moe_load_float(stored->matrix.data, given, i)
+                                  : moe_load_float(*copy, MOE_F32, i);
         if (!isfinite(value))
             return MOE_FAIL(MOE_BAD_FILE, "element %lld of the tensor %s is %g", (long long)i,
-                            item->name, value);
+                            stored->matrix.name, value);
         if (moe_round_to(dtype, value) != value)
             return MOE_FAIL(MOE_INVALID, "the layer's %s_dtype is %s, too narrow for %s",
                             array < MOE_ROUTER_TO_LATENT ? "router" : "latent",
-                            moe_dtype_name(dtype), item->name);
+                            moe_dtype_name(dtype), stored->matrix.name);
         moe_store_float(*copy, dtype, i, value);
     }
     return MOE_OK;
@@ -139,7 +144,7 @@ static moe_status load(moe_layer *layer, moe_survey *s, void *router[MOE_ROUTER_
         MOE_TRY(visit_expert(layer, s, expert, false, stream));
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
         if (moe_router_bytes(desc, i))
-            MOE_TRY(copy_router_array(s->router[i], desc, i, &router[i]));
+            MOE_TRY(copy_router_array(&s->router[i], desc, i, &router[i]));
 
     for (int32_t expert = MOE_SHARED_EXPERT; expert < desc->num_experts; expert++)
         MOE_TRY(visit_expert(layer, s, expert, true, stream));

@@ -2,33 +2,46 @@
 
 #include <stdlib.h>
 
-/* Takes the tensor that the family publishes as `name` + `suffix`, or one of `others`. */
-static moe_status find_router_array(moe_survey *s, int array, const char *name, const char *suffix,
-                                    const char *others, int64_t rows, int64_t cols) {
-    char key[MOE_KEY_BYTES];
-    const void *data = NULL;
-    (void)snprintf(key, sizeof key, "%s%s", moe_key_of(name), suffix);
-    const moe_item *item = moe_inventory_take(&s->inventory, key);
-    for (moe_words w = {.rest = others}; !item && moe_next_word(&w);)
-        item = moe_inventory_take(&s->inventory, w.word);
-    if (!item || !moe_item_float_type(item)) {
-        moe_module named = {.inventory = &s->inventory};
-        (void)snprintf(named.key, sizeof named.key, "%s", moe_key_of(name));
-        item = item ? item : moe_module_find(&named, "qweight|weight_packed");
-        if (!item)
-            return moe_inventory_missing(&s->inventory, key);
-        return MOE_FAIL(MOE_UNSUPPORTED, "the tensor %s is %s, and %s must be unquantized",
-                        item->name, item->tensor.dtype,
-                        array < MOE_ROUTER_TO_LATENT ? "routers" : "latent projections");
-    }
-    s->router[array] = item;
-    return moe_module_array(&(moe_module){0}, item, MOE_FLOAT_DTYPES, rows, cols, &data);
+/* A router or a latent projection that is quantized is a module like any other. */
+static moe_status read_quantized(moe_survey *s, const moe_item *weight, const char *name,
+                                 moe_module *m) {
+    char names[2][MOE_MODULE_NAME_BYTES];
+    const int ending = (int)strlen(strrchr(weight->key, '.'));
+    (void)snprintf(m->key, sizeof m->key, "%.*s", (int)strlen(weight->key) - ending, weight->key);
+    (void)snprintf(names[0], sizeof *names, "%.*s", (int)strlen(weight->name) - ending,
+                   weight->name);
+    (void)snprintf(names[1], sizeof *names, "%s%d.%s", s->family->names->layers, s->index, name);
+    return moe_module_read(m, &s->quantization,
+                           &(moe_subject){(const char *[]){names[0], names[1]}, .name_count = 2});
 }
 
-/* A type that holds both tensors. `second` may be NULL. */
-static moe_dtype common_type(const moe_item *first, const moe_item *second) {
-    const moe_dtype dtype = moe_item_float_type(first);
-    return second && moe_item_float_type(second) != dtype ? MOE_F32 : dtype;
+/* Takes the tensor that the family publishes as `name` + `suffix`, or one of `others`. */
+static moe_status find_router_array(moe_survey *s, int array, const char *name, const char *suffix,
+                                    const char *others, int32_t rows, int32_t cols) {
+    char key[MOE_KEY_BYTES];
+    moe_module m = {&s->inventory, .examine = true, .rows = rows, .cols = cols};
+    (void)snprintf(m.key, sizeof m.key, "%s", moe_key_of(name));
+    (void)snprintf(key, sizeof key, "%s%s", moe_key_of(name), suffix);
+    const bool matrix = strcmp(suffix, ".weight") == 0;
+    const moe_item *item =
+        matrix ? moe_module_find(&m, MOE_WEIGHT_PARTS) : moe_inventory_take(&s->inventory, key);
+    for (moe_words w = {.rest = others}; !item && moe_next_word(&w);)
+        item = moe_inventory_take(&s->inventory, w.word);
+    if (!item)
+        return moe_inventory_missing(&s->inventory, key);
+    m.stored.matrix = (moe_matrix){.name = item->name, .dtype = moe_item_float_type(item)};
+    const bool plain = m.stored.matrix.dtype && moe_ends_with(item->key, ".weight");
+    MOE_TRY(matrix && !plain
+                ? read_quantized(s, item, name, &m)
+                : moe_module_array(&m, item, MOE_FLOAT_DTYPES, rows, cols, &m.stored.matrix.data));
+    s->router[array] = m.stored;
+    return MOE_OK;
+}
+
+/* A type that holds both arrays, of which the second may be absent. Quantized ones need F32. */
+static moe_dtype common_type(moe_stored first, moe_stored second) {
+    const moe_dtype dtype = first.matrix.dtype;
+    return !dtype || (second.matrix.name && second.matrix.dtype != dtype) ? MOE_F32 : dtype;
 }
 
 static moe_status find_latent(moe_survey *s) {
@@ -68,7 +81,7 @@ static moe_status find_router(moe_survey *s) {
     if (d->expert_scales)
         MOE_TRY(find_router_array(s, MOE_ROUTER_EXPERT_SCALES, "router.per_expert_scale", "", NULL,
                                   1, experts));
-    if (s->router[MOE_ROUTER_WEIGHT])
+    if (s->router[MOE_ROUTER_WEIGHT].matrix.name)
         s->desc.router_dtype =
             common_type(s->router[MOE_ROUTER_WEIGHT], s->router[MOE_ROUTER_SHARED_GATE]);
     return d->latent_size ? find_latent(s) : MOE_OK;
@@ -115,6 +128,15 @@ moe_status moe_checkpoint_describe(const moe_checkpoint *checkpoint, int32_t *in
         status = moe_struct_write("moe_desc", desc, &survey.desc, sizeof survey.desc);
     if (status == MOE_OK)
         *index = survey.index;
+    moe_survey_close(&survey);
+    return status;
+}
+
+moe_status moe_checkpoint_storage(const moe_checkpoint *checkpoint, int32_t index,
+                                  moe_storage storage[2]) {
+    moe_survey survey = {.checkpoint = checkpoint, .index = index};
+    const moe_status status = moe_survey_run(&survey);
+    memcpy(storage, survey.storage, sizeof survey.storage);
     moe_survey_close(&survey);
     return status;
 }

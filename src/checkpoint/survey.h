@@ -6,6 +6,7 @@
 #include "checkpoint/inventory.h"
 #include "layer/layer.h"
 #include "quantization/layouts/module.h"
+#include "quantization/storage.h"
 
 typedef struct moe_survey {
     const moe_checkpoint *checkpoint;
@@ -15,8 +16,9 @@ typedef struct moe_survey {
     moe_desc desc;
     moe_inventory inventory;
     moe_quantization quantization;
-    moe_stored (*experts)[MOE_MATRICES];       /* by id + 1, so the shared expert is first */
-    const moe_item *router[MOE_ROUTER_ARRAYS]; /* NULL where the block has none */
+    moe_stored (*experts)[MOE_MATRICES];  /* by id + 1, so the shared expert is first */
+    moe_stored router[MOE_ROUTER_ARRAYS]; /* nameless where the block has none */
+    moe_storage storage[2];               /* of the routed experts, then the shared one */
 } moe_survey;
 
 /* Needs checkpoint, layer and index to be set. Without a layer, it settles for the config alone

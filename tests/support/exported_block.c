@@ -32,8 +32,10 @@ static float *export_module(exported_block *b, chance *c, int expert, const char
         (void)snprintf(module, sizeof module, BLOCK_PREFIX "experts.%d.%s", expert, name);
     if (bias && is_gpt_oss(b))
         *bias = export_values(&b->files, c, SHAPE(rows), module, "bias");
-    return export_matrix(&b->files, expert < 0 ? b->plan.shared : b->plan.routed, c, module, rows,
-                         cols, (uint32_t)(expert + cols));
+    const exporter *usual = expert < 0 ? b->plan.shared : b->plan.routed;
+    const bool odd = b->plan.odd && strstr(module, b->plan.odd_modules);
+    return export_matrix(&b->files, odd ? b->plan.odd : usual, c, module, rows, cols,
+                         (uint32_t)(expert + cols));
 }
 
 static void export_expert(exported_block *b, chance *c, int expert) {
@@ -189,4 +191,47 @@ double block_error(const exported_block *b, moe_layer *const *ranks, int count) 
         }
     }
     return sqrt(error / norm);
+}
+
+void block_declare(exported_block *b, const char *settings) {
+    json_object_object_add(b->files.config, "quantization_config", parse_quoted(settings));
+}
+
+moe_desc block_describe(const exported_block *b) {
+    moe_desc desc;
+    files_write(&b->files, 1);
+    ASSERT_OK(describe_model(b->files.folder.text, &(int32_t){0}, &desc));
+    return desc;
+}
+
+double block_error_as(const exported_block *b, moe_desc desc, int tp, int ep) {
+    moe_layer *ranks[4] = {NULL};
+    desc.dtype = MOE_F32;
+    desc.activation_precision = 16;
+    desc.tp_size = tp;
+    desc.ep_size = ep;
+    for (int rank = 0; rank < tp * ep; rank++) {
+        desc.tp_rank = rank % tp;
+        desc.ep_rank = rank / tp;
+        ASSERT_OK(load_model(b->files.folder.text, 0, &desc, &ranks[rank]));
+    }
+    const double error = block_error(b, ranks, tp * ep);
+    for (int rank = 0; rank < tp * ep; rank++)
+        moe_layer_destroy(ranks[rank]);
+    return error;
+}
+
+moe_desc assert_exact(exported_block *b) {
+    const moe_desc desc = block_describe(b);
+    const double whole = block_error_as(b, desc, 1, 1), sharded = block_error_as(b, desc, 2, 2);
+    if (!(whole < BLOCK_EXACT && sharded < BLOCK_EXACT))
+        fail_msg("%s: errors %g and %g", b->plan.routed->name, whole, sharded);
+    block_destroy(b);
+    return desc;
+}
+
+void assert_load_refused(exported_block *b, moe_status status, const char *words) {
+    files_write(&b->files, 1);
+    ASSERT_REFUSED(load_model(b->files.folder.text, 0, NULL, NULL), status, words);
+    block_destroy(b);
 }

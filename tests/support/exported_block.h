@@ -6,6 +6,9 @@
 
 #define BLOCK_PREFIX "model.layers.0.mlp."
 
+/* The error that summing in F32 leaves. */
+#define BLOCK_EXACT 1e-5
+
 enum { BLOCK_EXPERTS = 3 };
 
 typedef enum stacking {
@@ -19,6 +22,8 @@ typedef struct block_plan {
     int32_t hidden, width;           /* multiples of 8; by default 64 and 96 */
     stacking stacking;
     const char *model_type; /* by default deepseek_v2; gpt_oss interleaves and has biases */
+    const exporter *odd;    /* for the modules whose names hold this text; or NULL */
+    const char *odd_modules;
 } block_plan;
 
 typedef struct exported_block {
@@ -33,7 +38,20 @@ typedef struct exported_block {
 exported_block block_export(block_plan plan);
 void block_destroy(exported_block *b);
 
+/* Gives the routed experts' exporter these settings instead of its own. */
+void block_declare(exported_block *b, const char *settings);
+
+/* Writes the files, and describes them. */
+moe_desc block_describe(const exported_block *b);
+
 /* The relative error of the sum of `count` ranks, which must have F32 activations. */
 double block_error(const exported_block *b, moe_layer *const *ranks, int count);
+
+/* The relative error of the block, loaded as `desc` on tp x ep ranks. */
+double block_error_as(const exported_block *b, moe_desc desc, int tp, int ep);
+
+/* These two consume the block. */
+moe_desc assert_exact(exported_block *b);
+void assert_load_refused(exported_block *b, moe_status status, const char *words);
 
 #endif

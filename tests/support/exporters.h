@@ -8,10 +8,12 @@
 typedef enum packing {
     PACK_FLOATS,
     PACK_GPTQ,
+    PACK_GPTQMODEL, /* takes the zero points' offset from whole words */
     PACK_GPTQ_V2,
     PACK_AWQ,
     PACK_COMPRESSED,
-    PACK_SIGNED, /* one I8 per code and per zero point */
+    PACK_SIGNED,  /* one I8 per code and per zero point */
+    PACK_NIBBLES, /* two signed codes in an I8 */
 } packing;
 
 typedef struct exporter {
@@ -23,6 +25,7 @@ typedef struct exporter {
     const char *weight, *weight_dtype; /* a part's name, and its type */
     const char *scale, *scale_dtype;
     const char *global_scale, *input_scale;
+    int32_t bits, block_rows, block_cols; /* as stored; 0 where they are the encoding's */
 } exporter;
 
 extern const exporter exporters[];

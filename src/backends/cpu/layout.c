@@ -38,8 +38,7 @@ static moe_cpu_matrix matrix_of(const moe_bank *bank, int64_t panels, int32_t co
         .codec = moe_cpu_codec_of(&bank->format),
         .scales = scales_of(bank),
         .zeros = bank->encoding.zero_points,
-        /* E4M3's NaN is decoded as a number, so the packer moves it to the row's bias. */
-        .bias = bank->bias || bank->format.element == MOE_ELEMENT_E4M3,
+        .bias = bank->bias,
         .bits = bank->format.bits,
         .panels = (int32_t)panels,
         .columns = (int32_t)moe_round_up(columns, MOE_CPU_BLOCK),

@@ -69,17 +69,6 @@ static void read_codes(const half_panel *h, int32_t first, moe_cpu_codes codes) 
                               : centre_of(&view.format);
 }
 
-static void move_nans_to_biases(const half_panel *h, moe_cpu_codes codes) {
-    float *bias = biases_of(h);
-    for (int32_t i = 0; i < MOE_CPU_HALF_PANEL; i++) {
-        uint32_t carries = 0; /* only 0x7f carries into the top bit */
-        for (int32_t k = 0; k < MOE_CPU_BLOCK; k++)
-            carries |= (codes[i][k] & 0x7f) + 1;
-        if (carries & 0x80)
-            bias[i] = NAN;
-    }
-}
-
 /* `first` is the word's first column within the block. */
 static void write_word(const half_panel *h, moe_cpu_codes codes, int32_t first, uint8_t *word) {
     const moe_cpu_matrix *m = h->matrix;
@@ -113,8 +102,6 @@ static void pack_half(const half_panel *h) {
     for (int32_t first = 0; first < m->columns; first += MOE_CPU_BLOCK) {
         moe_cpu_codes codes;
         read_codes(h, first, codes);
-        if (m->codec == MOE_CODEC_E4M3)
-            move_nans_to_biases(h, codes);
         for (int32_t k = 0; k < MOE_CPU_BLOCK; k += 32 / m->bits)
             write_word(h, codes, k, h->expert + moe_cpu_word_offset(m, h->panel, first + k));
     }
