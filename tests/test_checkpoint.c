@@ -331,7 +331,11 @@ static void latent_projections_are_read_or_refused_by_name(void **state) {
     ASSERT_CONTRADICTS(latent_size, 0);
 
     files_add(files, "F8_E4M3", SHAPE(64, 80), TO_LATENT);
-    assert_latent_refused(MOE_UNSUPPORTED, "down_proj.weight is F8_E4M3, and latent projections");
+    files_add(files, "F32", SCALAR, TO_LATENT "_scale");
+    files_write(files, 1);
+    ASSERT_OK(load_model(folder, 0, &desc, NULL));
+    files_remove(files, TO_LATENT "_scale");
+    assert_latent_refused(MOE_BAD_FILE, TO_LATENT "_scale is missing");
     files_add(files, "BF16", SHAPE(64, 80), FROM_LATENT);
     assert_latent_refused(MOE_BAD_FILE, "up_proj.weight has shape [64, 80]");
     files_configure(files, "{'latent_moe_use_norm': false}");
@@ -340,7 +344,7 @@ static void latent_projections_are_read_or_refused_by_name(void **state) {
     assert_latent_refused(MOE_BAD_FILE, TO_LATENT " is missing");
     files_rename(files, FROM_LATENT, FROM_LATENT "_packed");
     files_add(files, "I32", SHAPE(80, 8), FROM_LATENT "_packed");
-    assert_latent_refused(MOE_UNSUPPORTED, "weight_packed is I32, and latent projections");
+    assert_latent_refused(MOE_BAD_FILE, "weight_packed is packed by compressed-tensors, but no");
 }
 
 static void latent_experts_load_alone_and_sharded(void **state) {

@@ -218,7 +218,7 @@ static void export_zeros(const job *j) {
         const int64_t n = i / groups, g = i % groups;
         j->zeros[i] = !j->e->encoding.zero_points ? middle
                       : one_in(j->c, 8)           ? 0
-                                                  : draw_below(j->c, 2 * middle);
+                                                  : draw_below(j->c, 2LL * middle);
         if (data && p == PACK_SIGNED)
             ((int8_t *)data)[i] = (int8_t)(j->zeros[i] - middle);
         else if (data)
@@ -232,7 +232,7 @@ static void export_zeros(const job *j) {
 
 static void export_integers(const job *j) {
     const packing p = j->e->packing;
-    const int64_t rows = j->rows, cols = j->cols, middle = 1 << (j->format.bits - 1);
+    const int64_t rows = j->rows, cols = j->cols, middle = 1LL << (j->format.bits - 1);
     export_zeros(j);
     uint32_t *data = add(j, j->e->weight, j->e->weight_dtype,
                          p == PACK_AWQ      ? SHAPE(cols, words_for(j, rows))

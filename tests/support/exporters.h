@@ -25,7 +25,9 @@ typedef struct exporter {
     const char *weight, *weight_dtype; /* a part's name, and its type */
     const char *scale, *scale_dtype;
     const char *global_scale, *input_scale;
-    int32_t bits, block_rows, block_cols; /* as stored; 0 where they are the encoding's */
+    /* As stored; 0 where they are the encoding's. */
+    int32_t bits;
+    int16_t block_rows, block_cols;
 } exporter;
 
 extern const exporter exporters[];
