@@ -1,18 +1,21 @@
 """Quantized checkpoints in transformers."""
 
+import copy
 import json
 import shutil
 
 import pytest
 import torch
-from exporters import LAYOUTS, export, export_gpt_oss, fp8, gptq_config, rewrite
-from models import blocks_of, build, calls, distance, load, logits
+from exporters import E4M3, LAYOUTS, export, export_gpt_oss, fp8, gptq_config, rewrite
+from models import blocks_of, build, calls, distance, edit_config, load, logits
 from safetensors.torch import load_file
 
 import moekit
+from moekit import _abi
 from moekit.transformers import MoekitConfig
 
 EXPERT = "model.layers.0.mlp.experts.3"
+DENSE = "model.layers.0.self_attn.q_proj"
 
 
 @pytest.fixture(scope="module")
@@ -148,21 +151,27 @@ def changed(name, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (without(f"{EXPERT}.up_proj.scales"), "experts.3.up_proj has no scales"),
-        (without(f"{EXPERT}.down_proj"), "no quantized down_proj of expert 3"),
+        (without(f"{EXPERT}.up_proj.scales"), "experts.3.up_proj.scales is missing"),
+        (without(f"{EXPERT}.down_proj"), "down_proj of expert 3 of .* is missing"),
         (changed(f"{EXPERT}.up_proj.qweight", lambda t: t[:, :8]), "up_proj.qweight has shape"),
-        (changed(f"{EXPERT}.up_proj.qweight", torch.Tensor.byte), "qweight is torch.uint8"),
-        (changed(f"{EXPERT}.up_proj.scales", lambda t: t / 0), "of .*up_proj is not finite"),
-        (changed(f"{EXPERT}.up_proj.qzeros", lambda t: t + 1), "differ in zero_points"),
-        (changed(f"{EXPERT}.up_proj.bias", lambda t: t + 1), "up_proj has a bias"),
-        (changed(f"{EXPERT}.up_proj.smooth", lambda _: torch.ones(2)), "apply .*up_proj.smooth"),
+        (changed(f"{EXPERT}.up_proj.qweight", torch.Tensor.byte), "qweight has dtype U8"),
+        (changed(f"{EXPERT}.up_proj.scales", lambda t: t / 0), "of .*up_proj.* is not finite"),
+        (changed(f"{EXPERT}.up_proj.bias", lambda t: t + 1), "up_proj.bias is not zero"),
+        (changed(f"{EXPERT}.up_proj.smooth", lambda _: torch.ones(2)), "smooth has no place"),
+        (without(f"{DENSE}.scales"), "q_proj.scales is missing"),
+        (without(f"{DENSE}.qweight"), "q_proj.q?weight is missing"),
+        (changed(f"{DENSE}.qweight", lambda t: t[:, :8]), "q_proj.qweight has shape"),
+        (changed(f"{DENSE}.scales", lambda t: t / 0), "q_proj.* is not finite"),
+        (changed(f"{DENSE}.bias", lambda t: t + 1), "q_proj.bias is not zero"),
+        (changed(f"{DENSE}.smooth", lambda _: torch.ones(2)), "smooth has no place"),
+        (changed("model.norm.weight", lambda t: t.to(E4M3)), "norm is quantized"),
     ],
 )
-def test_damaged_experts_are_refused(qwen, damage, message, tmp_path):
-    folder, _ = export(qwen, tmp_path, "gptq", only=r".*layers\.0\.mlp\..*_proj\.weight")
+def test_damaged_tensors_are_refused(qwen, damage, message, tmp_path):
+    folder, _ = export(qwen, tmp_path, "gptq", only=r".*layers\.0\..*_proj\.weight")
     tensors = load_file(folder / "model.safetensors")
     damage(tensors)
-    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
+    with pytest.raises((OSError, ValueError, NotImplementedError), match=message):
         load(rewrite(folder, tmp_path / "damaged", tensors))
 
 
@@ -174,7 +183,7 @@ def test_gptq_v2_is_told_from_gptq(qwen, tmp_path):
         tensors[name].view(torch.uint8).fill_(0x88)
     named = rewrite(folder, tmp_path / "named", tensors, gptq_config(format="gptq_v2"))
     assert torch.equal(logits(load(named)), logits(load(folder)))
-    with pytest.raises(ValueError, match="0x88 throughout.*is checkpoint_format right"):
+    with pytest.raises(OSError, match="0x88 throughout.*is checkpoint_format right"):
         load(rewrite(folder, tmp_path / "unnamed", tensors))
 
 
@@ -194,11 +203,78 @@ def test_unknown_methods_and_second_quantizations_are_refused(qwen, tmp_path):
         load(folder, quantization_config=MoekitConfig(quantization="fp8"))
     config = json.loads((folder / "config.json").read_text())
     for change, message in [
-        ({"version": "gemv"}, "as gemv"),
-        ({"quant_method": "gptq", "is_marlin_format": True}, "as marlin"),
+        ({"version": "gemv"}, "gemv"),
+        ({"quant_method": "gptq", "is_marlin_format": True}, "is_marlin_format"),
         ({"quant_method": "hqq"}, "is 'hqq'"),
     ]:
         config["quantization_config"].update(change)
         (folder / "config.json").write_text(json.dumps(config))
         with pytest.raises(NotImplementedError, match=message):
             load(folder)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes", "message"),
+    [
+        ("ct_w4a16_channel", {"symmetric": False}, "weight_zero_point is missing"),
+        ("ct_w4a16_zeros", {"actorder": "group"}, "weight_g_idx is missing"),
+    ],
+)
+@pytest.mark.parametrize("only", ["experts", "self_attn"])
+def test_what_the_config_calls_for_must_be_there(qwen, layout, changes, message, only, tmp_path):
+    folder, _ = export(qwen, tmp_path, layout, only=rf".*\.0\..*{only}.*_proj\.weight")
+    settings = copy.deepcopy(LAYOUTS[layout][2])
+    settings["config_groups"]["group_0"]["weights"].update(changes)
+    edit_config(folder, quantization_config=settings)
+    with pytest.raises(OSError, match=f"{only}.*{message}"):
+        load(folder)
+
+
+def test_a_side_file_must_agree_with_the_config(qwen, tmp_path):
+    folder, _ = export(qwen, tmp_path, "gptq_v2_int8", only=r".*layers\.0\.mlp\..*_proj\.weight")
+    side = dict(LAYOUTS["gptq_v2_int8"][2], checkpoint_format="gptq")
+    for text, message in [(json.dumps(side), "contradicts"), ("{", "is not a JSON object")]:
+        (folder / "quantize_config.json").write_text(text)
+        with pytest.raises(OSError, match=message):
+            load(folder)
+
+
+def test_activations_are_quantized_only_where_the_config_says(qwen, tmp_path):
+    folder, _ = export(qwen, tmp_path, "ct_fp8_channel")
+    settings = copy.deepcopy(LAYOUTS["ct_fp8_channel"][2])
+    group = settings["config_groups"]["group_0"]
+    for inputs, scaling in [(group["input_activations"], _abi.DYNAMIC), (None, _abi.UNQUANTIZED)]:
+        settings["config_groups"] = {
+            "attention": dict(group, targets=["re:.*self_attn.*"]),
+            "experts": dict(group, targets=["re:.*experts.*"], input_activations=inputs),
+        }
+        edit_config(folder, quantization_config=settings)
+        assert blocks_of(load(folder))[0]._layer.desc.weights.input_scaling == scaling
+
+
+def test_a_quantized_router_keeps_its_selection_bias(tmp_path):
+    source = build("deepseek_v3")
+    source.model.layers[1].mlp.gate.e_score_correction_bias.normal_(std=0.1)
+    source.save_pretrained(tmp_path / "source")
+    folder, twin = export(tmp_path / "source", tmp_path, "gptq", only=r".*(_proj|\.gate)\.weight")
+    check(folder, logits(load(twin, "eager", dtype=torch.float32)), "cpu", LAYOUTS["gptq"][0])
+
+
+def test_experts_that_were_pruned_by_layer_are_refused(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "pruned")
+    sparsity = {"method": "prune", "num_experts": [8, 6]}
+    settings = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+    edit_config(folder, quantization_config=dict(settings, moe_sparsity_config=sparsity))
+    with pytest.raises(NotImplementedError, match="moe_sparsity_config"):
+        load(folder)
+
+
+@pytest.mark.parametrize("layout", [None, "gptq", "fp8_block", "modelopt_nvfp4"])
+def test_a_device_map_is_planned_with_the_packed_size(qwen, layout, tmp_path):
+    model = load(export(qwen, tmp_path, layout)[0] if layout else qwen)
+    planned = sum(
+        model.hf_quantizer.param_element_size(model, name, parameter) * parameter.numel()
+        for name, parameter in model.named_parameters()
+        if "layers.0.mlp.experts." in name
+    )
+    assert 1 <= planned / next(blocks_of(model)[0].buffers()).nbytes < 1.05

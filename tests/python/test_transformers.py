@@ -243,7 +243,7 @@ def test_what_moekit_cannot_compute_is_refused(qwen, tmp_path):
 def test_a_config_that_contradicts_the_weights_is_refused(qwen, change, quantized, tmp_path):
     folder = export(qwen, tmp_path, "gptq")[0] if quantized else qwen
     for ignoring in (False, True):
-        with pytest.raises(ValueError, match=r"layers\.\d\.mlp\.(experts|gate)"):
+        with pytest.raises((ValueError, OSError), match=r"layers\.\d\.mlp\.(experts|gate)"):
             load(folder, ignore_mismatched_sizes=ignoring, **change)
 
 
@@ -257,7 +257,7 @@ def test_experts_that_the_router_contradicts_are_refused(qwen, count, quantized,
             del tensors[name]
         else:
             tensors[name.replace(".7.", ".8.")] = tensors[name].clone()
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts"):
+    with pytest.raises((ValueError, OSError), match=r"layers\.1\.mlp\.experts"):
         load(rewrite(folder, tmp_path / "changed", tensors))
 
 

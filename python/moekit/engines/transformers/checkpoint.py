@@ -1,29 +1,36 @@
-"""Sorts a quantized checkpoint's tensors: experts for moekit, and the rest for transformers."""
+"""Sorts a quantized checkpoint's tensors: experts for moekit, and the rest for transformers.
+
+This only finds which tensors make a matrix. What they mean is for the library's reader to say.
+"""
 
 import collections
 import contextlib
 import functools
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from safetensors import safe_open
+from torch import Tensor
 
-from ..._matrix import Expert, Matrix, expert_of
-from ..._stored import Scheme, read_matrix
-from .dense import Expanded
-from .hosts import first_name
+from ..._matrix import Matrix
+from ..._quantization import PARTS, Quantization
+from ..stored import DOWN, GATE, GATE_UP, UP, Module, StoredExperts
+from .hosts import first_name, sizes_of
+from .names import Names, Place
 
 Slices = dict[str, Any]
 """safetensors slices, by name or by ending."""
 
-_ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.((?:gate_up|gate|up|down)_proj|w[123])")
-_STACKED = re.compile(r"(.*\.experts)\.((?:gate_up|up|down)_proj)(?:_(.+))?")
-_STACKED_ENDINGS = {None: "weight", "scale_inv": "weight_scale_inv"}
+_ROLES = {
+    **{role: role for role in (GATE, UP, GATE_UP, DOWN)},
+    **{"w1": GATE, "w3": UP, "w2": DOWN, "fc1": GATE, "fc3": UP, "fc2": DOWN},
+}
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
+# Stacked experts that are a parameter and no module, so that their other parts follow a "_".
+_BARE = re.compile(r"(.*\.experts\.(?:(?:gate_up|gate|up|down)_proj|w(?:13|2)_weight))(?:_(\w+))?")
+# The conversions of experts whose effect is known here.
+_KNOWN = {"MergeModulelist", "Concatenate", "Transpose", "Interleave"}
 
 
 @contextlib.contextmanager
@@ -35,112 +42,186 @@ def opened_slices(files: Sequence[str] | None) -> Iterator[Slices]:
         yield {key: file.get_slice(key) for file in opens for key in file.keys()}
 
 
-def side_file(files: Sequence[str], name: str) -> Any:
-    """A JSON file beside the weights, or None."""
-    path = Path(files[0]).with_name(name)
-    return json.loads(path.read_bytes()) if path.exists() else None
+def _is_plain(part: Any) -> bool:
+    return part.get_dtype() in ("BF16", "F16", "F32", "F64")
 
 
-def _is_quantized(parts: Slices) -> bool:
-    if parts.keys() & {"qweight", "weight_packed", "blocks"}:
-        return True
-    return "weight" in parts and parts["weight"].get_dtype().startswith(("F8", "U8", "I8"))
+def _steps(place: Place) -> set[str]:
+    return {type(step).__name__ for step in getattr(place.converter, "operations", ())}
 
 
-def _split(key: str) -> tuple[str, str]:
-    """A tensor's matrix and ending."""
-    if stacked := _STACKED.fullmatch(key):
-        return f"{stacked[1]}.{stacked[2]}", _STACKED_ENDINGS.get(stacked[3], stacked[3])
-    matrix, _, ending = key.rpartition(".")
-    return matrix, ending
+def _dequantizes(place: Place) -> bool:
+    """Whether the family's own converter reads the format."""
+    return any("Dequantize" in step for step in _steps(place))
 
 
-def quantized_matrices(slices: Mapping[str, Any]) -> dict[str, Slices]:
-    matrices: dict[str, Slices] = collections.defaultdict(dict)
-    for key, part in slices.items():
-        name, ending = _split(key)
-        matrices[name][ending] = part
-    return {name: parts for name, parts in matrices.items() if _is_quantized(parts)}
+def _modules(slices: Slices) -> dict[str, dict[str, str]]:
+    """Each module's keys, by their endings."""
+    modules: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for key in slices:
+        bare = _BARE.fullmatch(key)
+        name, ending = (bare[1], bare[2] or "weight") if bare else key.rpartition(".")[::2]
+        modules[name][ending] = key
+    return modules
 
 
-class StoredExperts:
-    """One layer's matrices, by expert and role. Stacked ones have the expert None."""
-
-    def __init__(self, scheme: Scheme) -> None:
-        self.scheme = scheme
-        self.matrices: dict[tuple[int | None, str], tuple[str, Slices]] = {}
-
-    def expect_count(self, experts: int) -> None:
-        for (e, _), (name, slices) in self.matrices.items():
-            counts = [e + 1] if e is not None else [p.get_shape()[:1] for p in slices.values()][0]
-            if max(counts, default=0) > experts:
-                raise ValueError(f"the checkpoint has {name}, and the config {experts} experts")
-
-    def expert(self, host: Any, e: int) -> Expert:
-        first, down = first_name(host), self._matrix(host, e, "down_proj")
-        if not host.has_gate or (e, first) in self.matrices or (None, first) in self.matrices:
-            fused = self._matrix(host, e, first)
-            return expert_of(fused, down, host.has_gate, not host.is_concatenated)
-        return self._matrix(host, e, "gate_proj"), self._matrix(host, e, "up_proj"), down
-
-    def _matrix(self, host: Any, e: int, role: str) -> Matrix:
-        if (e, role) in self.matrices:
-            name, slices = self.matrices[e, role]
-            parts = {ending: part[...] for ending, part in slices.items()}
-        elif (None, role) in self.matrices:
-            name, slices = self.matrices[None, role]
-            parts = {ending: _of_expert(part, e) for ending, part in slices.items()}
-            if self._is_transposed(host):
-                parts = {
-                    ending: part.T if part.ndim == 2 else part for ending, part in parts.items()
-                }
-        else:
-            beside = next(iter(self.matrices.values()))[0]
-            raise ValueError(f"the checkpoint has {beside}, and no quantized {role} of expert {e}")
-        return read_matrix(name, parts, self.scheme, host.has_bias)
-
-    def _is_transposed(self, host: Any) -> bool:
-        """Stacked FP8 comes either way round. The first matrix tells, or else the second."""
-        for role in (first_name(host), "down_proj"):
-            weight = self.matrices.get((None, role), ("", {}))[1].get("weight")
-            rows, columns = getattr(host, role).shape[1:]
-            rows, columns = (columns, rows) if host.is_transposed else (rows, columns)
-            if weight is not None and rows != columns:
-                return bool(weight.get_shape()[1:] == [columns, rows])
-        return False
+def quantized_module(slices: Slices) -> str | None:
+    """The name of one whose weights are codes, if there is any."""
+    for name, keys in _modules(slices).items():
+        weights = keys.keys() & {"weight", "qweight", "weight_packed", "blocks"}
+        if any(not _is_plain(slices[keys[ending]]) for ending in weights):
+            return name
+    return None
 
 
-def _of_expert(part: Any, e: int) -> torch.Tensor:
+class Expanded:
+    """Stands in for a dense layer's slice, so that one layer at a time is dequantized."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix = matrix
+
+    def get_dtype(self) -> str:
+        return "F32"
+
+    def get_shape(self) -> list[int]:
+        return list(self.matrix.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.matrix.dequantized()[index].contiguous()
+
+
+class Sorted:
+    """A checkpoint's tensors, divided between transformers and moekit."""
+
+    def __init__(
+        self, slices: Slices, quantization: Quantization, names: Names, hosts: Mapping[str, Any]
+    ) -> None:
+        self.slices, self.quantization, self.names, self.hosts = slices, quantization, names, hosts
+        self.state = dict(slices)
+        """For transformers to load, with dense layers expanded."""
+        self.experts: dict[str, StoredExperts] = {}
+        """By their host's name, those that are more than 16-bit weights."""
+        self.modules = _modules(slices)
+        # For each host: a module's name, its expert or None for a stack of all, and its role.
+        found: dict[str, list[tuple[str, int | None, str]]] = collections.defaultdict(list)
+        host_of = functools.cache(self._host_of)
+        for name, keys in self.modules.items():
+            one = _ONE_EXPERT.fullmatch(name)
+            if one and one[3] in _ROLES and (host := host_of(one[1])):
+                found[host].append((name, int(one[2]), _ROLES[one[3]]))
+            elif place := names.place(keys.get("weight", f"{name}.weight")) or names.place(name):
+                self._sort(name, place, found)
+        for host, members in found.items():
+            if not all(self._is_ordinary(*member) for member in members):
+                self._collect(host, members)
+        for key, part in self.state.items():
+            self._refuse_codes(key, part)
+
+    def _refuse_codes(self, key: str, part: Any) -> None:
+        """transformers would take those that are left for values, and drop their scales."""
+        if part.get_dtype().startswith(("F8", "F4", "U8", "I8")) and (
+            place := self.names.place(key)
+        ):
+            if self.names.tensors[place.name].is_floating_point() and not _dequantizes(place):
+                raise NotImplementedError(
+                    f"{key} is {part.get_dtype()}, and moekit cannot tell how it is quantized"
+                )
+
+    def _host_of(self, prefix: str) -> str:
+        place = self.names.place(f"{prefix}.{DOWN}", converting=False)
+        host = place.name.rpartition(".")[0] if place else ""
+        return host if host in self.hosts else ""
+
+    def _is_ordinary(self, name: str, e: int | None, role: str) -> bool:
+        """Whether transformers can load all of the module."""
+        keys = self.modules[name]
+        return all(
+            _is_plain(self.slices[key])
+            and (ending == "weight" or (ending == "bias" and bool(self.names.place(key))))
+            for ending, key in keys.items()
+        )
+
+    def _sort(self, name: str, place: Place, found: dict[str, list[Any]]) -> None:
+        host, _, role = place.name.rpartition(".")
+        if host not in self.hosts:
+            return self._expand(name, place)
+        steps = _steps(place)
+        if steps <= _KNOWN and role in (GATE_UP, UP, DOWN) and not _ONE_EXPERT.fullmatch(name):
+            role = (GATE, UP)[place.source] if "Concatenate" in steps else role
+            found[host].append((name, None, role))
+        elif not self._is_ordinary(name, None, role) and not _dequantizes(place):
+            raise NotImplementedError(
+                f"{name} is quantized, and moekit cannot follow how "
+                f"{type(self.hosts[host]).__name__} rearranges it"
+            )
+
+    def _expand(self, name: str, place: Place) -> None:
+        """Dequantizes a dense layer, if it has tensors that the model has no place for."""
+        keys, wanted = self.modules[name], self.names.tensors[place.name]
+        if not wanted.is_floating_point() or name in self.slices:
+            return
+        # Such as a router's selection bias, which stays as it is.
+        own = {e for e in keys if (e == "bias" or e not in PARTS) and self.names.place(keys[e])}
+        rest = {ending: key for ending, key in keys.items() if ending not in own}
+        narrow = "weight" in rest and not _is_plain(self.slices[rest["weight"]])
+        # Old GPTQ files give every layer a bias, of zeros where the model has none.
+        if not narrow and not rest.keys() & set(PARTS) - {"weight", "bias"}:
+            return
+        shape = self.names.shape(place)
+        if len(shape) != 2:
+            raise NotImplementedError(f"{name} is quantized, and {list(shape)} is not a matrix")
+        parts = {ending: self.state.pop(key)[...] for ending, key in rest.items()}
+        aliases = [name, place.name.removesuffix(".weight")]
+        matrix = self.quantization.read(aliases, parts, (shape[0], shape[1]), routed=False)
+        self.state[keys.get("weight", f"{name}.weight")] = Expanded(matrix)
+
+    def _collect(self, name: str, members: list[tuple[str, int | None, str]]) -> None:
+        host = self.hosts[name]
+        count, hidden, width = sizes_of(host, host.down_proj.shape)
+        stored = self.experts[name] = StoredExperts(
+            self.quantization, name, hidden, width, host.has_gate, host.has_bias
+        )
+        stored.interleaved = not host.is_concatenated or any("w13" in m[0] for m in members)
+        transposed = self._is_transposed(stored, host, members)
+        # W4AFP8 spells a matrix in one way for its weights and in another for its input's scale.
+        for module, one, role in sorted(members, key=lambda m: -len(self.modules[m[0]])):
+            if role not in ((GATE, UP, GATE_UP, DOWN) if host.has_gate else (UP, DOWN)):
+                raise OSError(f"{module} has no place in {type(host).__name__}")
+            if one is not None and one >= count:
+                raise OSError(f"the checkpoint has {module}, and the config {count} experts")
+            keys = self.modules[module]
+            parts = {ending: self.state.pop(key)[...] for ending, key in keys.items()}
+            for e in range(count) if one is None else [one]:
+                alias = f"{name}.{e}.{GATE if role == GATE_UP else role}"
+                matrix = stored.module(e, role, [module, alias])
+                matrix.transposed = transposed and one is None
+                for ending, part in parts.items():
+                    own = part if one is not None else _of_expert(keys[ending], part, e, count)
+                    _add(matrix, keys[ending], ending, own)
+
+    def _is_transposed(
+        self, stored: StoredExperts, host: Any, members: list[tuple[str, int | None, str]]
+    ) -> bool:
+        """Stacked weights come either way round. The first matrix tells, or else the second."""
+        hidden, width = stored.hidden_size, stored.intermediate_size
+        weights = {role: self.modules[m].get("weight") for m, e, role in members if e is None}
+        first = (first_name(host), width * (1 + host.has_gate), hidden)
+        for role, rows, columns in (first, (DOWN, hidden, width)):
+            if (key := weights.get(role)) and rows != columns:
+                return bool(self.slices[key].get_shape()[1:] == [columns, rows])
+        return bool(host.is_transposed) and any(weights.values())
+
+
+def _of_expert(key: str, part: Tensor, e: int, count: int) -> Tensor:
     """A scale may be one for all experts."""
-    shared = part.get_shape() in ([], [1])
-    tensor: torch.Tensor = part[...] if shared else part[e : e + 1][0]
-    return tensor
+    if part.shape in ((), (1,)):
+        return part
+    if len(part) != count:
+        raise OSError(f"{key} is {list(part.shape)}, and the config has {count} experts")
+    return part[e]
 
 
-def _read_dense(name: str, slices: Slices, scheme: Scheme) -> Matrix:
-    parts = {ending: part[...] for ending, part in slices.items() if ending != "bias"}
-    return read_matrix(name, parts, scheme)
-
-
-def sort_tensors(
-    slices: Mapping[str, Any], scheme: Scheme, place: Callable[[str], str]
-) -> tuple[Slices, dict[str, StoredExperts]]:
-    """A state dict with dense layers expanded, and quantized experts by their host's name.
-
-    `place` gives the model's name for a checkpoint's tensor, or "" if it has none.
-    """
-    quantized = quantized_matrices(slices)
-    state = {key: part for key, part in slices.items() if _split(key)[0] not in quantized}
-    experts: dict[str, StoredExperts] = collections.defaultdict(lambda: StoredExperts(scheme))
-    host_of = functools.cache(lambda prefix: place(f"{prefix}.down_proj").rpartition(".")[0])
-    for name, parts in quantized.items():
-        if one := _ONE_EXPERT.fullmatch(name):
-            experts[host_of(one[1])].matrices[int(one[2]), _ROLES.get(one[3], one[3])] = name, parts
-        elif stacked := _STACKED.fullmatch(name):
-            experts[host_of(stacked[1])].matrices[None, stacked[2]] = name, parts
-        else:
-            state[f"{name}.weight"] = Expanded(functools.partial(_read_dense, name, parts, scheme))
-            # Old GPTQ files give every layer a bias, of zeros where the model has none.
-            if "bias" in parts and (place(f"{name}.bias") or parts["bias"][...].any()):
-                state[f"{name}.bias"] = parts["bias"]
-    return state, dict(experts)
+def _add(module: Module, key: str, ending: str, part: Tensor) -> None:
+    if ending in module.parts:
+        raise OSError(f"the checkpoint has both {key} and {module.names[0]}'s {ending}")
+    module.parts[ending] = part

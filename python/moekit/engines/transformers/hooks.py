@@ -13,7 +13,8 @@ from transformers import modeling_utils
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_utils import PreTrainedModel
 
-from .checkpoint import opened_slices, quantized_matrices
+from .checkpoint import opened_slices, quantized_module
+from .declared import take_settings
 from .families import adopt
 from .hosts import NAME, hosts_of
 from .loading import Loader, MoekitConfig, required_hosts
@@ -40,15 +41,14 @@ def get_hf_quantizer(
         raise NotImplementedError(
             "moekit's experts take no GGUF file, and no quantization_config but a MoekitConfig"
         )
-    stored = None
-    for part in (config.get_text_config(decoder=True), config):
-        stored = vars(part).pop("quantization_config", None) or stored
-    if stored is not None and not isinstance(stored, dict):
-        stored = stored.to_dict()
-    if not (asked or stored or device_map) and torch.cuda.is_available():
+    settings = take_settings(config)
+    if (
+        not (asked or settings.get("quantization_config") or device_map)
+        and torch.cuda.is_available()
+    ):
         # This is the first half of from_pretrained(...).to("cuda"), so packing must wait.
         return None, config, device_map
-    loader = Loader(asked or MoekitConfig(), stored)
+    loader = Loader(asked or MoekitConfig(), settings)
     return loader, config, loader.update_device_map(device_map)
 
 
@@ -76,9 +76,9 @@ def _load_pretrained_model(
         # Packing was put off for a 16-bit model. ModelOpt may say otherwise only in a side file,
         # and transformers would drop the scales.
         with opened_slices(checkpoint_files) as slices:
-            if quantized := quantized_matrices(slices):
+            if quantized := quantized_module(slices):
                 raise ValueError(
-                    f"{min(quantized)} is quantized, and config.json does not say so: pass a "
+                    f"{quantized} is quantized, and config.json does not say so: pass a "
                     "device_map, so that moekit can pack the experts while they load"
                 )
     return load(state_dict)

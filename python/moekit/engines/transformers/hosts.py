@@ -69,6 +69,11 @@ def first_name(host: Any) -> str:
     return "gate_up_proj" if host.has_gate else "up_proj"
 
 
+def sizes_of(host: Any, down: torch.Size) -> tuple[int, int, int]:
+    """The count, hidden size and intermediate size of experts whose down_proj has this shape."""
+    return (down[0], down[2], down[1]) if host.is_transposed else (down[0], down[1], down[2])
+
+
 def describe(host: Any, down: torch.Size, encoding: _abi.Encoding | None = None) -> _abi.Desc:
     """The layer for experts whose down matrices have the shape `down`, less their count."""
     names = {first_name(host), "down_proj"}
@@ -80,7 +85,7 @@ def describe(host: Any, down: torch.Size, encoding: _abi.Encoding | None = None)
         raise NotImplementedError(
             f"moekit cannot shard {type(host).__name__}, which has a norm after each expert"
         )
-    width, features = down[:0:-1] if host.is_transposed else down[1:]
+    _, width, features = sizes_of(host, down)
     activation, alpha, limit = activation_of(host)
     dtype, shard = host.down_proj.dtype, shard_of(host)
     experts = shard.experts * shard.expert_ranks

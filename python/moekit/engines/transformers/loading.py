@@ -1,25 +1,25 @@
 """from_pretrained with moekit: each layer is packed as it arrives, so no second copy builds up."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
+from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..._describe import Options, configured_encoding, requested
+from ..._describe import Options, requested
 from ..._layer import Layer
 from ..._parallel import Parallel
-from ..._stored import Scheme
 from ..report import announce
-from .checkpoint import StoredExperts, opened_slices, side_file, sort_tensors
-from .dense import Expanded
+from ..stored import StoredExperts, encoding_of
+from .checkpoint import Expanded, Sorted, opened_slices
+from .declared import bytes_per_weight, declared_encoding, quantization_of
 from .hosts import NAME, describe, hosts_of, make_layer, pack_tensors, shard_of
+from .names import Names
 from .packed import attach
 
 
@@ -77,10 +77,10 @@ class Loader(HfQuantizer):
 
     quantization_config: Any
 
-    def __init__(self, config: MoekitConfig, stored: dict[str, Any] | None) -> None:
+    def __init__(self, config: MoekitConfig, settings: dict[str, Any]) -> None:
         super().__init__(config, pre_quantized=False)
-        self.options, self.stored, self.scheme = options_of(config), stored, Scheme.of(stored)
-        self.bytes_per_weight = _bytes_per_weight(config.quantization, stored)
+        self.options, self.settings = options_of(config), settings
+        self.bytes_per_weight: dict[str, float] = {}
         self.hosts: dict[str, Any] = {}
         self.arrived: dict[str, dict[str, Tensor]] = {}
         self.layers: dict[str, Layer] = {}
@@ -105,14 +105,15 @@ class Loader(HfQuantizer):
         # What can be refused without the weights is refused before they are read.
         for host in self.hosts.values():
             requested(describe(host, host.down_proj.shape), self.options)
+        files = kwargs.get("checkpoint_files")
+        self.bytes_per_weight = bytes_per_weight(self.settings, files, self.hosts, self.options)
         return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name.rpartition(".")[0] in self.hosts
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        packed = self.param_needs_quantization(model, param_name) and self.bytes_per_weight
-        return packed or param.element_size()
+        return self.bytes_per_weight.get(param_name.rpartition(".")[0], param.element_size())
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Divert(self._receive)
@@ -130,7 +131,7 @@ class Loader(HfQuantizer):
                 _expect_size(f"{name}.{key}", given, getattr(wanted, "_local_tensor", wanted).shape)
             if self.failure is None:
                 self.layers[name] = pack_tensors(host, tensors, self.options)
-        except (ValueError, TypeError, RuntimeError, MemoryError) as error:
+        except (ValueError, TypeError, RuntimeError, OSError, MemoryError) as error:
             # transformers would bury it in a table of conversions.
             self.failure = self.failure or error
 
@@ -141,23 +142,27 @@ class Loader(HfQuantizer):
         self.hosts = hosts_of(model)
         devices = {name: _device_of(config.device_map, name) for name in self.hosts}
         dummy = isinstance(self.quantization_config, DummyConfig)
+        source = self.quantization_config._model if dummy else config.pretrained_model_name_or_path
+        quantization = quantization_of(self.settings, source, config.download_kwargs or {})
+        stored: dict[str, StoredExperts] = {}
         with opened_slices(files if state is None else None) as slices:
             if slices:
-                self.scheme = Scheme.of(self.stored, functools.partial(side_file, files))
-                expanded, stored = sort_tensors(slices, self.scheme, _renamer(model, config))
-                self.expanded = sum(isinstance(part, Expanded) for part in expanded.values())
-                state = expanded if stored or self.expanded else None
-            elif self.scheme.method and not dummy:
+                names = Names(model, config.weight_mapping, self.hosts)
+                divided = Sorted(slices, quantization, names, self.hosts)
+                self.expanded = sum(isinstance(part, Expanded) for part in divided.state.values())
+                stored = divided.experts
+                state = divided.state if stored or self.expanded else None
+            elif quantization.quantized and not dummy:
                 raise NotImplementedError("moekit reads quantized weights only from safetensors")
-            else:
-                stored = {}
             with _keeping_shapes(model):
                 result = usual(state)
             if self.failure is not None:
                 raise self.failure
             for seed, (name, host) in enumerate(self.hosts.items()):
                 if dummy:
-                    self.layers[name] = self._pack_dummy(host, devices[name], seed)
+                    encoding = declared_encoding(quantization, name)
+                    self.layers[name] = self._whole_layer(host, devices[name], encoding)
+                    self.layers[name].load_dummy(seed)
                 elif name in stored:
                     self.layers[name] = self._pack_stored(host, devices[name], stored[name])
                 elif name not in self.layers:
@@ -177,17 +182,10 @@ class Loader(HfQuantizer):
         return make_layer(host, desc, device, options)
 
     def _pack_stored(self, host: Any, device: torch.device, stored: StoredExperts) -> Layer:
-        first = shard_of(host).first_expert
-        stored.expect_count(len(host.down_proj))
-        layer = self._whole_layer(host, device, stored.expert(host, first)[2].encoding())
-        layer.set_experts(lambda e: stored.expert(host, first + e))
-        return layer
-
-    def _pack_dummy(self, host: Any, device: torch.device, seed: int) -> Layer:
-        model = self.quantization_config._model
-        encoding = configured_encoding(model) if self.scheme.method else None
-        layer = self._whole_layer(host, device, encoding)
-        layer.load_dummy(seed)
+        # Another rank's experts count too, so that all ranks hold theirs in one encoding.
+        experts = [stored.expert(e) for e in range(len(host.down_proj))]
+        layer = self._whole_layer(host, device, encoding_of(experts))
+        layer.set_experts(experts[shard_of(host).first_expert :].__getitem__)
         return layer
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
@@ -240,17 +238,6 @@ def _expect_size(name: str, tensor: Tensor, configured: torch.Size) -> None:
         )
 
 
-def _bytes_per_weight(quantization: str | None, stored: dict[str, Any] | None) -> float:
-    """For device_map="auto", with room for scales; 0 for unquantized weights."""
-    if not quantization and not stored:
-        return 0
-    stored = stored or {}
-    groups = (stored.get("config_groups") or {}).values()
-    bits = [stored.get("bits"), *((group.get("weights") or {}).get("num_bits") for group in groups)]
-    names = (quantization, *map(stored.get, ("quant_method", "quant_algo", "expert_dtype")))
-    return 0.6 if 4 in bits or any(str(name).endswith("4") for name in names) else 1.05
-
-
 def _device_of(device_map: Any, name: str) -> torch.device:
     place = get_device(device_map or {"": "cpu"}, f"{name}.down_proj")
     places = {str(other) for other in (device_map or {}).values()}
@@ -259,15 +246,3 @@ def _device_of(device_map: Any, name: str) -> torch.device:
             f"device_map offloads {name} to the {place}, and moekit's experts cannot be offloaded"
         )
     return torch.device(place)
-
-
-def _renamer(model: Any, config: Any) -> Callable[[str], str]:
-    """From a checkpoint's names to the model's."""
-    renamings = [rule for rule in config.weight_mapping or () if isinstance(rule, WeightRenaming)]
-    names = model.state_dict()
-
-    def place(key: str) -> str:
-        name: str = rename_source_key(key, renamings, [], model.base_model_prefix, names)[0]
-        return name if name in names else ""
-
-    return place
