@@ -17,7 +17,8 @@ from transformers.cli.serving import model_manager
 
 from ._block import MoE
 from .engines.report import say
-from .engines.transformers.loading import DummyConfig, MoekitConfig
+from .engines.transformers.loading import DummyConfig
+from .transformers import MoekitConfig
 
 __all__: list[str] = []
 
