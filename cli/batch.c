@@ -13,7 +13,7 @@ bool batch_create(batch *b, const machine *m, const moe_desc *desc, const moe_la
                  .calls = calls,
                  .rows = tokens * calls,
                  .workspace_bytes = moe_workspace_size(layer, tokens)};
-    b->hidden_bytes = (size_t)(b->rows * b->width) * dtype_bytes(b->dtype);
+    b->hidden_bytes = (size_t)(b->rows * b->width) * moe_dtype_size(b->dtype);
     b->logits_bytes = (size_t)(b->rows * b->experts) * sizeof *b->logits;
     b->routing_bytes = (size_t)(b->rows * b->top_k) * sizeof *b->ids;
     const size_t total =
@@ -40,7 +40,7 @@ void batch_destroy(batch *b) {
 
 static moe_call make_call(const batch *b, int64_t index, moe_entry entry, bool keep_routing) {
     const int64_t row = index * b->tokens;
-    const size_t offset = (size_t)(row * b->width) * dtype_bytes(b->dtype);
+    const size_t offset = (size_t)(row * b->width) * moe_dtype_size(b->dtype);
     moe_call call = MOE_CALL_INIT;
     call.entry = entry;
     call.tokens = b->tokens;

@@ -1,9 +1,11 @@
-# The command. It sees only the public headers; all but main.c is a library, for its tests.
+# The command. It sees the public headers, and the inline conversions of core/numbers.h. All but
+# main.c is a library, for its tests.
 set(here ${CMAKE_CURRENT_LIST_DIR})
 file(GLOB sources CONFIGURE_DEPENDS ${here}/*.c)
 list(FILTER sources EXCLUDE REGEX "/(main|machine_cuda|machine_no_cuda)\\.c$")
 add_library(command_parts STATIC ${sources})
 target_include_directories(command_parts SYSTEM PRIVATE ${JSON_C_INCLUDE})
+target_include_directories(command_parts PUBLIC src)
 target_link_libraries(command_parts PUBLIC static)
 # A ceiling must not depend on the build type, and standard C would not fuse multiply and add.
 set_source_files_properties(${here}/loads_cpu.c PROPERTIES
@@ -54,7 +56,7 @@ endif()
 if(MOEKIT_TESTS)
   find_library(CMOCKA cmocka REQUIRED)
   add_executable(test_cli_checks tests/test_cli/checks.c)
-  target_include_directories(test_cli_checks PRIVATE . src)
+  target_include_directories(test_cli_checks PRIVATE .)
   target_link_libraries(test_cli_checks PRIVATE command_parts ${CMOCKA})
   set_target_properties(test_cli_checks PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
   add_test(NAME test_cli_checks COMMAND test_cli_checks)

@@ -2,15 +2,9 @@
 #ifndef CLI_NUMBERS_H
 #define CLI_NUMBERS_H
 
-#include "moekit.h"
+#include "core/numbers.h"
 
-static inline size_t dtype_bytes(moe_dtype dtype) {
-    return dtype == MOE_F32 ? 4 : 2;
-}
-
-/* Arrays need no alignment. Values are rounded to the nearest, ties to even. */
-float element_get(const void *array, moe_dtype dtype, int64_t index);
-void element_set(void *array, moe_dtype dtype, int64_t index, float value);
+/* `from` needs no alignment. Values are rounded to the nearest, ties to even. */
 void convert(void *to, moe_dtype to_dtype, const void *from, moe_dtype from_dtype, int64_t count);
 
 /* Value `index` of the sequence `seed`, so threads can draw in any order. */

@@ -36,7 +36,7 @@ double tolerance_for(int32_t precision, int32_t oracle_precision) {
 static void draw_hidden(void *to, moe_dtype dtype, int64_t count, uint32_t draw) {
 #pragma omp parallel for if (count > 65536)
     for (int64_t i = 0; i < count; i++)
-        element_set(to, dtype, i, random_normal(draw * KINDS + HIDDEN, i));
+        moe_store_float(to, dtype, i, random_normal(draw * KINDS + HIDDEN, i));
 }
 
 /* The top k of log(p) plus Gumbel noise are k draws from p without replacement. For Zipf's law p is
@@ -110,8 +110,8 @@ static bool draw_probe(const probe_plan *plan, const oracle *o, const batch *tri
 
 /* Copies a row's inputs between host batches; `from` is in F32. */
 static void copy_inputs(const batch *to, int64_t to_row, const batch *from, int64_t from_row) {
-    convert((char *)to->hidden + (size_t)(to_row * to->width) * dtype_bytes(to->dtype), to->dtype,
-            (const float *)from->hidden + from_row * from->width, MOE_F32, to->width);
+    convert((char *)to->hidden + (size_t)(to_row * to->width) * moe_dtype_size(to->dtype),
+            to->dtype, (const float *)from->hidden + from_row * from->width, MOE_F32, to->width);
     memcpy(to->logits + to_row * to->experts, from->logits + from_row * from->experts,
            (size_t)to->experts * sizeof *to->logits);
 }
@@ -187,7 +187,7 @@ static int64_t first_bad_row(const batch *host) {
 #pragma omp parallel for reduction(min : first) if (host->rows > 64)
     for (int64_t row = 0; row < host->rows; row++)
         for (int64_t i = row * host->width; row < first && i < (row + 1) * host->width; i++)
-            if (!isfinite(element_get(host->output, host->dtype, i)))
+            if (!isfinite(moe_load_float(host->output, host->dtype, i)))
                 first = row;
     return first;
 }
@@ -200,7 +200,7 @@ static void judge(const probes *p, const batch *host, uint32_t round, double tol
     distance d = {0};
     for (const site *s = sites; s < sites + count; s++) {
         for (int64_t i = 0; i < host->width; i++)
-            distance_add(&d, element_get(host->output, host->dtype, s->row * host->width + i),
+            distance_add(&d, moe_load_float(host->output, host->dtype, s->row * host->width + i),
                          wanted[s->probe * host->width + i]);
         const int64_t slot = s->row * host->top_k;
         const double error =

@@ -40,8 +40,8 @@ static bool check_input_row(const session *s, const char *path, const void *give
     double lost = 0.0, whole = 0.0;
     for (int32_t column = 0; column < desc->hidden_size; column++) {
         const int64_t i = row * desc->hidden_size + column;
-        const double value = element_get(given, given_dtype, i);
-        const double kept = element_get(s->hidden, desc->dtype, i);
+        const double value = moe_load_float(given, given_dtype, i);
+        const double kept = moe_load_float(s->hidden, desc->dtype, i);
         if (!isfinite(value))
             return FAIL("%s: hidden_states[%lld, %d] is %g", path, (long long)row, column, value);
         if (!isfinite(kept))
@@ -73,7 +73,7 @@ static bool take_input(session *s, const char *path, const moe_tensor *tensor) {
                     (long long)tensor->shape[1], desc->hidden_size);
     s->tokens = tensor->shape[0];
     s->elements = s->tokens * desc->hidden_size;
-    s->hidden_bytes = (size_t)s->elements * dtype_bytes(desc->dtype);
+    s->hidden_bytes = (size_t)s->elements * moe_dtype_size(desc->dtype);
     s->routing_bytes = (size_t)(s->tokens * desc->top_k) * sizeof *s->ids;
     TRY(s->hidden = allocate(s->hidden_bytes));
     TRY(s->output = allocate(s->hidden_bytes));
@@ -131,7 +131,7 @@ static bool run_ranks(session *s, bool eager) {
     for (int32_t rank = 0; rank < model_ranks(&s->model); rank++) {
         TRY(run_rank(s, rank, eager));
         for (int64_t i = 0; i < s->elements; i++)
-            s->sum[i] = (rank ? s->sum[i] : -0.0f) + element_get(s->output, dtype, i);
+            s->sum[i] = (rank ? s->sum[i] : -0.0f) + moe_load_float(s->output, dtype, i);
     }
     convert(s->output, dtype, s->sum, MOE_F32, s->elements);
     return true;
@@ -145,7 +145,7 @@ static bool check_output(const session *s) {
             return FAIL("the routing weights of row %lld are not finite: its logits overflowed",
                         (long long)(slot / desc->top_k));
     for (int64_t i = 0; i < s->elements; i++)
-        if (!isfinite(element_get(s->output, desc->dtype, i)))
+        if (!isfinite(moe_load_float(s->output, desc->dtype, i)))
             return FAIL(
                 "row %lld of the output is not finite: a value overflowed %s%s, or a weight "
                 "is NaN or infinite",

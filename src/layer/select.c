@@ -103,27 +103,12 @@ static void judge(const moe_kernel *kernel, moe_demand *demand, moe_verdict *ver
     }
 }
 
-/* What the layer needs and the back end lacks, or NULL. A GPU that is only described stands for a
- * full build, so this build's operations say nothing about it. */
-static const char *missing_operation(const moe_backend *backend, const moe_model *model) {
-    if (!model->desc.latent_size || (model->device.arch && model->device.index < 0))
-        return NULL;
-    if (!backend->project)
-        return "projections";
-    return model->desc.latent_norm_epsilon > 0.0f && !backend->normalize ? "norm" : NULL;
-}
-
 /* Takes a usable kernel into the selection, or says why not. */
 static void consider(const moe_kernel *kernel, const moe_model *model, moe_selection *selection,
                      moe_verdict *verdict) {
-    const char *request = model->desc.backend, *missing = missing_operation(kernel->backend, model);
+    const char *request = model->desc.backend;
     if (!verdict->built && model->device.index >= 0)
         SAY(verdict, "this build has no code for sm%d", model->device.arch);
-    else if (missing)
-        SAY(verdict,
-            "it lacks the %s of latent experts, and runs only those experts alone, as a layer with "
-            "hidden_size %d",
-            missing, model->desc.latent_size);
     else if (*request && !is_named(kernel, request))
         SAY(verdict, "%s was asked for", request);
     else if (!*request && kernel->backend->only_by_name)

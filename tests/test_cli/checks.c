@@ -1,7 +1,6 @@
 /* The command's own arithmetic, and that its check of a kernel notices each kind of fault. */
 #include "cli/numbers.h"
 #include "cli/probes.h"
-#include "core/numbers.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -9,25 +8,6 @@
 #include <cmocka.h>
 
 enum { TOKENS = 50, ROUND = 3 };
-
-static void conversions_match_the_library(void **state) {
-    (void)state;
-    for (uint32_t code = 0; code <= UINT16_MAX; code++) {
-        const uint16_t half = (uint16_t)code;
-        const float wide = element_get(&half, MOE_F16, 0);
-        assert_true(isnan(wide) ? isnan(moe_f16_decode(code)) : wide == moe_f16_decode(code));
-    }
-    /* Every tie of both types, and the floats on either side of it. */
-    for (uint32_t top = 0; top < 1U << 20; top++)
-        for (uint32_t side = 0; side < 3; side++) {
-            const float value = moe_f32_from_bits((top << 12) + side - 1);
-            uint16_t narrow[2];
-            element_set(narrow, MOE_F16, 0, value);
-            element_set(narrow, MOE_BF16, 1, value);
-            assert_int_equal(narrow[0], moe_f16_encode(value));
-            assert_int_equal(narrow[1], moe_bf16_encode(value));
-        }
-}
 
 static void random_values_are_standard_normal(void **state) {
     (void)state;
@@ -97,15 +77,15 @@ static void a_right_result_passes_and_a_stale_one_does_not(void **state) {
 static void a_wrong_last_row_fails(void **state) {
     const batch *b = &((fixture *)*state)->batch;
     for (int64_t i = (TOKENS - 1) * b->width; i < TOKENS * b->width; i++)
-        element_set(b->output, b->dtype, i, 1.1f * element_get(b->output, b->dtype, i));
+        moe_store_float(b->output, b->dtype, i, 1.1f * moe_load_float(b->output, b->dtype, i));
     assert_fault(*state, ROUND, "above 0.01");
 }
 
 static void poison_in_a_row_without_a_probe_fails(void **state) {
     const batch *b = &((fixture *)*state)->batch;
-    element_set(b->output, b->dtype, 2 * b->width - 1, NAN);
+    moe_store_float(b->output, b->dtype, 2 * b->width - 1, NAN);
     assert_fault(*state, ROUND, "row 1 of the output holds NaN");
-    element_set(b->output, b->dtype, 2 * b->width - 1, -INFINITY);
+    moe_store_float(b->output, b->dtype, 2 * b->width - 1, -INFINITY);
     assert_fault(*state, ROUND, "row 1 of the output holds NaN or an infinity");
 }
 
@@ -143,7 +123,6 @@ static void a_forced_architecture_keeps_the_real_gpu(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(conversions_match_the_library),
         cmocka_unit_test(random_values_are_standard_normal),
         cmocka_unit_test(a_forced_architecture_keeps_the_real_gpu),
         WITH_BATCH(a_right_result_passes_and_a_stale_one_does_not),
