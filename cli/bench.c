@@ -4,7 +4,7 @@
 #include "files.h"
 #include "measure.h"
 #include "suite.h"
-#include "team.h"
+#include "world.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -39,11 +39,11 @@ static bool measure_ceilings(session *s) {
 }
 
 static bool begin(session *s, const model *m) {
-    TRY(!s->options->csv || team_rank() > 0 || file_check(s->options->csv, m->checkpoint, NULL));
+    TRY(!s->options->csv || world_rank() > 0 || file_check(s->options->csv, m->checkpoint, NULL));
     s->csv = open_memstream(&s->csv_text, &s->csv_bytes);
     if (!s->csv)
         return FAIL("out of host memory for the results");
-    TRY(machine_open(&s->machine, &m->device) && team_connect(&s->machine) && measure_ceilings(s));
+    TRY(machine_open(&s->machine, &m->device) && world_connect(&s->machine) && measure_ceilings(s));
     (void)fputs("shape,format,tokens,median_us,rel_err,experts_hit,device,kernel,entry,routing,"
                 "gb_per_s,tflop_per_s,ceiling_share\n",
                 s->csv);
@@ -89,7 +89,7 @@ static void bench_layer(session *s, const model *m, const char *shape, const tok
     const options *o = s->options;
     const moe_entry usual = m->desc.external_router || o->zipf ? MOE_FROM_LOGITS : MOE_FROM_HIDDEN;
     rig r = {*m, &s->machine, o->entry == ANY_ENTRY ? usual : (moe_entry)o->entry, o->zipf,
-             .eager = o->eager || !team_captures()};
+             .eager = o->eager || !world_captures()};
     progress_show(s->attempted, s->cells, "loading weights");
     bool going = rig_open(&r);
     for (int32_t i = 0; going && i < tokens->count; i++) {
@@ -100,14 +100,14 @@ static void bench_layer(session *s, const model *m, const char *shape, const tok
             report(s, &r, shape, tokens->tokens[i], &result);
     }
     if (!going)
-        team_leave(FAILED);
+        world_leave(FAILED);
     s->attempted += tokens->count;
     rig_close(&r);
 }
 
 static bool finish(session *s) {
     progress_hide();
-    if (team_rank() > 0)
+    if (world_rank() > 0)
         return true;
     if (s->warm)
         puts("* The weights may have stayed in the cache: they are too small, or no copy fits.");

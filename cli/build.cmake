@@ -36,7 +36,7 @@ set_target_properties(command PROPERTIES OUTPUT_NAME moekit LINKER_LANGUAGE C)
 option(MOEKIT_MPI "Let the command run under mpirun, if MPI is found" ON)
 include(GNUInstallDirs)
 file(RELATIVE_PATH module_folder ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/moekit)
-set_source_files_properties(${here}/team.c PROPERTIES
+set_source_files_properties(${here}/world.c PROPERTIES
   COMPILE_DEFINITIONS MODULE_FOLDER="${module_folder}")
 if(MOEKIT_MPI AND NOT SKBUILD)
   find_package(MPI QUIET COMPONENTS C)

@@ -1,6 +1,6 @@
 #include "machine.h"
 #include "console.h"
-#include "team.h"
+#include "world.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -35,7 +35,7 @@ bool machine_measure(const machine *m, const job *work, double *median) {
     double seconds[MOST];
     /* The first run may pay for loading the graph or touching pages, so the second sets the count.
      */
-    TRY(m->ops->time(m, work, 2, seconds) && team_largest(&seconds[1]));
+    TRY(m->ops->time(m, work, 2, seconds) && world_largest(&seconds[1]));
     const int count = (int)fmin(fmax(0.2 / seconds[1], FEWEST), MOST) | 1;
     (void)nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL);
     TRY(m->ops->time(m, work, count, seconds));

@@ -53,7 +53,7 @@ void machine_close(machine *m);
 bool machine_run(const machine *m, const job *work);
 
 /* The median seconds of a run: after 0.1 s of rest, runs for about 0.2 s and at least 9 times.
- * The ranks of a team call it together, and run equally often. */
+ * All ranks call it together, and run equally often. */
 bool machine_measure(const machine *m, const job *work, double *median);
 
 #endif

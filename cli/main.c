@@ -1,6 +1,6 @@
 #include "commands.h"
 #include "console.h"
-#include "team.h"
+#include "world.h"
 
 #include <signal.h>
 #include <string.h>
@@ -37,8 +37,8 @@ static exit_status perform(const command *c, char **words) {
         return WRONG_USAGE;
     }
     if (!o.help) {
-        const exit_status status = !o.launched || team_join() ? c->perform(&o) : FAILED;
-        team_leave((int)status);
+        const exit_status status = !o.launched || world_join() ? c->perform(&o) : FAILED;
+        world_leave((int)status);
         return status;
     }
     printf("moekit %s %s [flags]: %s\n\n", c->name, c->arguments, c->summary);

@@ -1,6 +1,6 @@
 #include "measure.h"
 #include "console.h"
-#include "team.h"
+#include "world.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -65,20 +65,20 @@ static bool find_sizes(rig *r) {
     return true;
 }
 
-/* The reference of a team is the whole layer, so only its first rank loads that. */
+/* The reference of launched ranks is the whole layer, so only the first rank loads that. */
 static bool make_probes(rig *r) {
     const probe_plan plan = {r->entry, r->zipf, PROBES, PROBES};
     const batch *rows = &r->probes.rows;
     oracle o = {0};
-    const bool made = team_rank() == 0
+    const bool made = world_rank() == 0
                           ? oracle_open(&o, &r->model, 16) && probes_make(&r->probes, &o, plan)
                           : probes_make_room(&r->probes, &r->model, plan);
     oracle_close(&o);
-    return made && team_broadcast(rows->hidden, rows->hidden_bytes) &&
-           team_broadcast(rows->output, rows->hidden_bytes) &&
-           team_broadcast(rows->logits, rows->logits_bytes) &&
-           team_broadcast(rows->ids, rows->routing_bytes) &&
-           team_broadcast(rows->weights, rows->routing_bytes);
+    return made && world_broadcast(rows->hidden, rows->hidden_bytes) &&
+           world_broadcast(rows->output, rows->hidden_bytes) &&
+           world_broadcast(rows->logits, rows->logits_bytes) &&
+           world_broadcast(rows->ids, rows->routing_bytes) &&
+           world_broadcast(rows->weights, rows->routing_bytes);
 }
 
 bool rig_open(rig *r) {
@@ -150,7 +150,7 @@ static bool make_copies(rig *r, const batch *b, measurement *result, int64_t *co
     for (*copies = 1;; *copies *= 2) {
         double warm = !is_cold(r, *copies, b->calls, result->bytes);
         double full = 2.0 * (double)*copies > room;
-        TRY(team_largest(&warm) && team_largest(&full));
+        TRY(world_largest(&warm) && world_largest(&full));
         result->warm = warm > 0.0;
         if (!result->warm || *copies == b->calls || full > 0.0)
             break;
@@ -161,9 +161,9 @@ static bool make_copies(rig *r, const batch *b, measurement *result, int64_t *co
 }
 
 static bool keep_worst(outcome *o) {
-    outcome *all = allocate((size_t)team_size() * sizeof *all);
-    const bool gathered = all && team_gather(o, all, sizeof *o);
-    for (const outcome *other = all; gathered && other < all + team_size(); other++)
+    outcome *all = allocate((size_t)world_size() * sizeof *all);
+    const bool gathered = all && world_gather(o, all, sizeof *o);
+    for (const outcome *other = all; gathered && other < all + world_size(); other++)
         if (!o->fault[0] && (other->fault[0] || other->error > o->error))
             *o = *other;
     free(all);
@@ -173,7 +173,7 @@ static bool keep_worst(outcome *o) {
 /* Times the job, then has that same job fill the poisoned output. */
 static bool time_and_check(const rig *r, const forward *f, const job *work, measurement *result) {
     const batch *b = f->batch;
-    TRY(machine_measure(r->machine, work, &result->seconds) && team_largest(&result->seconds) &&
+    TRY(machine_measure(r->machine, work, &result->seconds) && world_largest(&result->seconds) &&
         batch_poison(b));
     result->seconds /= (double)f->per_job;
     for (int64_t call = 0; call < b->calls; call += f->per_job)

@@ -1,6 +1,6 @@
 #include "model.h"
 #include "console.h"
-#include "team.h"
+#include "world.h"
 
 #include <string.h>
 
@@ -25,8 +25,8 @@ static bool take_own_gpu(moe_device *gpu) {
     int32_t count = 0;
     do
         (void)snprintf(name, sizeof name, "cuda:%d", ++count);
-    while (count <= team_local_rank() && moe_device_query(name, gpu) == MOE_OK);
-    (void)snprintf(name, sizeof name, "cuda:%d", team_local_rank() % count);
+    while (count <= world_local_rank() && moe_device_query(name, gpu) == MOE_OK);
+    (void)snprintf(name, sizeof name, "cuda:%d", world_local_rank() % count);
     return succeeded(moe_device_query(name, gpu));
 }
 
@@ -47,7 +47,7 @@ static void spread(model *m, const options *o) {
                                  .placement = placed->ranks ? placed->experts : NULL,
                                  .slots = placed->slots};
     m->launched = o->launched;
-    *m = model_on_rank(m, team_rank());
+    *m = model_on_rank(m, world_rank());
 }
 
 static bool apply_flags(model *m, const options *o) {
@@ -69,8 +69,8 @@ bool model_open(model *m, const options *o) {
     *m = (model){.index = o->layer, .dummy = o->dummy, .desc = MOE_DESC_INIT};
     return succeeded(moe_checkpoint_open(o->model, &m->checkpoint)) &&
            succeeded(moe_checkpoint_describe(m->checkpoint, &m->index, &m->desc)) &&
-           apply_flags(m, o) && team_agree("the layer's index", m->index) &&
-           team_agree("--load-format dummy", m->dummy);
+           apply_flags(m, o) && world_agree("the layer's index", m->index) &&
+           world_agree("--load-format dummy", m->dummy);
 }
 
 void model_close(model *m) {
@@ -145,7 +145,7 @@ bool model_check_room(const model *m) {
 
 bool model_load(const model *m, void *stream, moe_layer **layer) {
     moe_parallel parallel = m->parallel;
-    parallel.collectives = m->launched ? team_collectives() : NULL;
+    parallel.collectives = m->launched ? world_collectives() : NULL;
     TRY(succeeded(moe_parallel_create(&m->desc, &m->device, &parallel, NULL, 0, layer)));
     if (succeeded(m->dummy ? moe_layer_load_dummy(*layer, DUMMY_SEED, stream)
                            : moe_layer_load(*layer, m->checkpoint, m->index, stream)))

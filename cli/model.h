@@ -13,7 +13,7 @@ typedef struct model {
     moe_desc desc; /* in normal form, with the request, for one rank: at first our own */
     moe_device device;
     moe_parallel parallel; /* without collectives; its placement is in the options */
-    bool launched;         /* its layers work with those of the team's other ranks */
+    bool launched;         /* its layers work with those of the other ranks */
 } model;
 
 /* Gives a real GPU the architecture and the shared memory of another, such as "sm80". */

@@ -1,6 +1,6 @@
 #include "options.h"
 #include "console.h"
-#include "team.h"
+#include "world.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -228,7 +228,7 @@ static bool check_together(int command, const options *o) {
 
 /* Under a launcher, `run` and `bench` are one rank each. One process alone needs no MPI. */
 static bool settle_ranks(int command, options *o) {
-    const int32_t started = command & (RUN | BENCH) ? team_announced() : 0;
+    const int32_t started = command & (RUN | BENCH) ? world_announced() : 0;
     const int32_t rows = o->placement.ranks;
     o->launched = started > 1;
     if (rows && o->expert_ranks && rows != o->expert_ranks)

@@ -6,7 +6,7 @@
 #include "model.h"
 #include "moekit_experimental.h"
 #include "numbers.h"
-#include "team.h"
+#include "world.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -126,8 +126,8 @@ static bool run_ranks(session *s, bool eager) {
     const moe_dtype dtype = s->model.desc.dtype;
     /* Collectives want a call before they are captured, and there is only the one. */
     if (s->model.launched)
-        return team_agree("the number of tokens", s->tokens) && team_connect(&s->machine) &&
-               run_rank(s, team_rank(), true);
+        return world_agree("the number of tokens", s->tokens) && world_connect(&s->machine) &&
+               run_rank(s, world_rank(), true);
     for (int32_t rank = 0; rank < model_ranks(&s->model); rank++) {
         TRY(run_rank(s, rank, eager));
         for (int64_t i = 0; i < s->elements; i++)
@@ -180,7 +180,7 @@ static bool write_output(const session *s, const char *path) {
 
 exit_status run_command(const options *o) {
     session s = {0};
-    const bool writes = team_rank() == 0;
+    const bool writes = world_rank() == 0;
     const bool done = model_open(&s.model, o) && model_check_entry(&s.model, MOE_FROM_HIDDEN) &&
                       read_input(&s, o->input) &&
                       (!writes || file_check(o->output, s.model.checkpoint, o->input)) &&

@@ -40,13 +40,13 @@ static int32_t oracle_precision(const model *m, const moe_verdict *verdict) {
                : 16;
 }
 
-static bool make_probes(probes pair[2], const model *m, int32_t precision) {
-    if (pair[MOE_FROM_LOGITS].plan.count)
+static bool make_probes(probes by_entry[2], const model *m, int32_t precision) {
+    if (by_entry[MOE_FROM_LOGITS].plan.count)
         return true;
     oracle o;
     bool made = oracle_open(&o, m, precision);
     for (int entry = m->desc.external_router; made && entry <= MOE_FROM_LOGITS; entry++)
-        made = probes_make(&pair[entry], &o,
+        made = probes_make(&by_entry[entry], &o,
                            (probe_plan){(moe_entry)entry, false, PROBES, PROBES - 1});
     oracle_close(&o);
     return made;

@@ -1,7 +1,7 @@
 /* Layers on several ranks, which are threads here. test_nccl and test_mpi have processes. */
 #include "core/error.h"
 #include "parallel/parallel.h"
-#include "support/team.h"
+#include "support/rank_threads.h"
 
 #include <stdio.h>
 
@@ -20,16 +20,16 @@ static moe_desc varied_layer(int variant) {
     return desc;
 }
 
-static bool load_batches(team *t, const pool *p, trial plan) {
+static bool load_batches(rank_threads *t, const pool *p, trial plan) {
     for (int32_t r = 0; r < t->count; r++)
         if (!rank_load(&t->ranks[r], p, plan))
             return false;
     return true;
 }
 
-static void run_team(team *t, pool *p, trial plan) {
+static void run_ranks(rank_threads *t, pool *p, trial plan) {
     step("T%d entry %d", (int)plan.tokens, plan.entry);
-    const bool ran = load_batches(t, p, plan) && team_succeeds(t, rank_forward);
+    const bool ran = load_batches(t, p, plan) && ranks_succeed(t, rank_forward);
     for (int32_t r = 0; ran && r < t->count; r++)
         rank_check(&t->ranks[r], p);
 }
@@ -41,19 +41,19 @@ static void check_spread(const moe_desc *desc, const spread *s, bool reduces) {
                    s->slots ? " placed" : "");
     pool p = pool_create(desc, 12);
     for (walk w = walk_over(label, desc); walk_next(&w);) {
-        team *t = team_open(&w.desc, s, reduces);
+        rank_threads *t = rank_threads_open(&w.desc, s, reduces);
         if (w.monolithic && s->slots)
-            team_refuses(t, rank_create, MOE_UNSUPPORTED, "needs a kernel that takes ids");
-        else if (team_succeeds(t, rank_create))
+            ranks_refuse(t, rank_create, MOE_UNSUPPORTED, "needs a kernel that takes ids");
+        else if (ranks_succeed(t, rank_create))
             for (int i = 0; i < (w.reference ? 2 : MOE_COUNT(counts)); i++)
-                run_team(t, &p,
-                         (trial){.tokens = counts[i],
-                                 .entry = (i + desc->top_k) % (w.monolithic ? 2 : ENTRIES),
-                                 .float_dtype = i < ENTRIES ? MOE_F32 : MOE_BF16,
-                                 .ids_dtype = i < ENTRIES ? MOE_I32 : MOE_I64,
-                                 .export_routing = i % 2,
-                                 .seed = (uint32_t)i});
-        team_close(t);
+                run_ranks(t, &p,
+                          (trial){.tokens = counts[i],
+                                  .entry = (i + desc->top_k) % (w.monolithic ? 2 : ENTRIES),
+                                  .float_dtype = i < ENTRIES ? MOE_F32 : MOE_BF16,
+                                  .ids_dtype = i < ENTRIES ? MOE_I32 : MOE_I64,
+                                  .export_routing = i % 2,
+                                  .seed = (uint32_t)i});
+        rank_threads_close(t);
     }
     pool_destroy(&p);
 }
@@ -71,12 +71,12 @@ static void ranks_match_the_whole(void) {
 }
 
 /* Runs `test` on the kernel that a small layer gets by default. */
-static void on_ranks(moe_desc desc, spread s, void (*test)(team *t, pool *p)) {
+static void on_ranks(moe_desc desc, spread s, void (*test)(rank_threads *t, pool *p)) {
     pool p = pool_create(&desc, 12);
     if (case_begin_selected(&desc, "all-reduce")) {
-        team *t = team_open(&desc, &s, desc.batch_invariant);
+        rank_threads *t = rank_threads_open(&desc, &s, desc.batch_invariant);
         test(t, &p);
-        team_close(t);
+        rank_threads_close(t);
         case_end();
     }
     pool_destroy(&p);
@@ -90,14 +90,14 @@ static moe_desc small_layer(void) {
     return desc;
 }
 
-static void run_long(team *t, pool *p) {
-    if (!team_succeeds(t, rank_create))
+static void run_long(rank_threads *t, pool *p) {
+    if (!ranks_succeed(t, rank_create))
         return;
     const moe_layer *layer = t->ranks[0].layer;
     EXPECT(moe_workspace_size(layer, 1 << 30) == moe_workspace_size(layer, MOE_ROUND_ROWS),
            "the workspace goes on growing");
-    run_team(t, p, (trial){.tokens = MOE_ROUND_ROWS + 3});
-    run_team(t, p, (trial){.tokens = 0});
+    run_ranks(t, p, (trial){.tokens = MOE_ROUND_ROWS + 3});
+    run_ranks(t, p, (trial){.tokens = 0});
 }
 
 static void long_calls_go_in_rounds(void) {
@@ -105,24 +105,24 @@ static void long_calls_go_in_rounds(void) {
 }
 
 /* Every token chooses the two experts that only rank 1 has. */
-static void run_crowded(team *t, pool *p) {
+static void run_crowded(rank_threads *t, pool *p) {
     for (int32_t slot = 0; slot < 2 * p->count; slot++)
         p->ids[slot] = 2 + slot % 2;
-    if (team_succeeds(t, rank_create))
-        run_team(t, p, (trial){.tokens = 50, .entry = MOE_FROM_IDS});
+    if (ranks_succeed(t, rank_create))
+        run_ranks(t, p, (trial){.tokens = 50, .entry = MOE_FROM_IDS});
 }
 
 static void no_token_is_dropped(void) {
     on_ranks(small_layer(), replicated, run_crowded);
 }
 
-static void run_and_weigh(team *t, pool *p) {
+static void run_and_weigh(rank_threads *t, pool *p) {
     rank *r = &t->ranks[1];
     moe_rank_part shard = MOE_RANK_PART_INIT;
-    if (!team_succeeds(t, rank_create) ||
+    if (!ranks_succeed(t, rank_create) ||
         !succeeded(moe_parallel_part(&r->desc, suite_device(), &r->parallel, &shard)))
         return;
-    run_team(t, p, (trial){.tokens = 9});
+    run_ranks(t, p, (trial){.tokens = 9});
     const size_t sent = t->bytes_sent[1] - 2 * sizeof(moe_call_report);
     EXPECT(sent == 9 * shard.bytes_per_token, "sent %zu bytes, not 9 x %zu", sent,
            shard.bytes_per_token);
@@ -137,16 +137,16 @@ static void the_shard_is_as_described(void) {
     on_ranks(small_layer(), replicated, run_and_weigh);
 }
 
-static void run_alone_and_among_others(team *t, pool *p) {
+static void run_alone_and_among_others(rank_threads *t, pool *p) {
     static const int32_t picks[] = {1, 5, 3, 5, 5, 0, 5};
     const size_t row = (size_t)p->width * 2;
     void *alone = scratch(row, 1);
     const batch *b = &t->ranks[0].batch;
-    if (!team_succeeds(t, rank_create))
+    if (!ranks_succeed(t, rank_create))
         return;
-    run_team(t, p, (trial){.tokens = 1, .picks = picks + 1});
+    run_ranks(t, p, (trial){.tokens = 1, .picks = picks + 1});
     memcpy(alone, b->call.output, row);
-    run_team(t, p, (trial){.tokens = MOE_COUNT(picks), .picks = picks});
+    run_ranks(t, p, (trial){.tokens = MOE_COUNT(picks), .picks = picks});
     for (int i = 0; i < MOE_COUNT(picks); i++)
         if (picks[i] == 5)
             check_same_bits(p, (const char *)b->call.output + i * row, alone, 1);
@@ -160,15 +160,15 @@ static void batch_invariance_holds_with_replicas(void) {
 }
 
 /* Without collectives a rank's output is its part, which shows what it served. */
-static void run_one_hot_expert(team *t, pool *p) {
+static void run_one_hot_expert(rank_threads *t, pool *p) {
     enum { TOKENS = 12 };
     for (int32_t slot = 0; slot < 2 * p->count; slot++)
         p->ids[slot] = slot % 2 ? -1 : 0;
     for (int32_t r = 0; r < t->count; r++)
         t->ranks[r].parallel.collectives = NULL;
-    const bool ran = team_succeeds(t, rank_create) &&
+    const bool ran = ranks_succeed(t, rank_create) &&
                      load_batches(t, p, (trial){.tokens = TOKENS, .entry = MOE_FROM_IDS}) &&
-                     team_succeeds(t, rank_forward);
+                     ranks_succeed(t, rank_forward);
     for (rank *r = t->ranks; ran && r < t->ranks + t->count; r++) {
         int served = 0;
         rig_collect(&r->rig, &r->batch.call);
@@ -194,42 +194,42 @@ static moe_status reload(void *argument) {
     return moe_layer_load_dummy(r->layer, DUMMY_SEED, r->rig.stream);
 }
 
-static void run_moved(team *t, pool *p) {
+static void run_moved(rank_threads *t, pool *p) {
     static const int32_t moved[] = {4, -1, 1, 3, 4, 0, 4, 2, -1};
     static const int32_t grown[] = {0, 1, 2, 3, 0, 2, -1, 0, 4};
-    if (!team_succeeds(t, rank_create))
+    if (!ranks_succeed(t, rank_create))
         return;
     next_placements[0] = next_placements[1] = next_placements[2] = grown;
-    team_refuses(t, move, MOE_INVALID, "gives 3 experts to rank 0, which was created with 2");
+    ranks_refuse(t, move, MOE_INVALID, "gives 3 experts to rank 0, which was created with 2");
     next_placements[0] = next_placements[1] = moved;
-    team_refuses(t, move, MOE_INVALID, "the placement's checksum is");
-    run_team(t, p, (trial){.tokens = 9});
+    ranks_refuse(t, move, MOE_INVALID, "the placement's checksum is");
+    run_ranks(t, p, (trial){.tokens = 9});
     next_placements[2] = moved;
-    team_succeeds(t, move);
+    ranks_succeed(t, move);
     const moe_layer *first = t->ranks[0].layer;
     EXPECT(first->experts_missing == 1 && first->expert_set[1 + 1], "expert 1 did not stay");
     if (load_batches(t, p, (trial){.tokens = 9}))
-        team_refuses(t, rank_forward, MOE_INVALID, "have not been set");
-    if (team_succeeds(t, reload))
-        run_team(t, p, (trial){.tokens = 9});
+        ranks_refuse(t, rank_forward, MOE_INVALID, "have not been set");
+    if (ranks_succeed(t, reload))
+        run_ranks(t, p, (trial){.tokens = 9});
 }
 
 static void experts_move_in_place(void) {
     on_ranks(small_layer(), replicated, run_moved);
 }
 
-/* Creates the team with one thing changed on its last rank. */
+/* Creates the layers with one thing changed on the last rank. */
 #define REFUSED_WITH(change, status, words)                                                        \
     do {                                                                                           \
         rank *const r = &t->ranks[2];                                                              \
         const rank before = *r;                                                                    \
         (change);                                                                                  \
-        team_refuses(t, rank_create, status, words);                                               \
+        ranks_refuse(t, rank_create, status, words);                                               \
         EXPECT(!r->layer && !t->ranks[0].layer, "a layer is left");                                \
         *r = before;                                                                               \
     } while (0)
 
-static void create_unlike(team *t, pool *p) {
+static void create_unlike(rank_threads *t, pool *p) {
     static const int32_t other[] = {0, 1, -1, 3, 0, 2, -1, 1, 4};
     static const int32_t stray[] = {0, 1, 5, 3, 0, 2, -1, 0, 4};
     static const int32_t twice[] = {0, 1, 1, 3, 0, 2, -1, 0, 4};
@@ -247,48 +247,48 @@ static void create_unlike(team *t, pool *p) {
     REFUSED_WITH(r->desc.hidden_size = 0, MOE_INVALID, "hidden_size is 0");
     REFUSED_WITH(memcpy(r->desc.backend, "triton", 7), MOE_UNSUPPORTED, "another library");
     EXPECT(strstr(t->errors[0], "rank 2 failed: "), "rank 0 says: %s", t->errors[0]);
-    if (team_succeeds(t, rank_create))
-        run_team(t, p, (trial){.tokens = 3});
+    if (ranks_succeed(t, rank_create))
+        run_ranks(t, p, (trial){.tokens = 3});
 }
 
 static void ranks_that_disagree_all_fail(void) {
     on_ranks(small_layer(), replicated, create_unlike);
 }
 
-static void run_with_broken_links(team *t, pool *p) {
+static void run_with_broken_links(rank_threads *t, pool *p) {
     t->failure = "the link is down";
-    team_refuses(t, rank_create, MOE_DEVICE_ERROR, "the link is down");
+    ranks_refuse(t, rank_create, MOE_DEVICE_ERROR, "the link is down");
     t->failure = NULL;
-    if (!team_succeeds(t, rank_create) || !load_batches(t, p, (trial){.tokens = 4}))
+    if (!ranks_succeed(t, rank_create) || !load_batches(t, p, (trial){.tokens = 4}))
         return;
     t->failure = "the link is down";
-    team_refuses(t, rank_forward, MOE_DEVICE_ERROR, "of 3: the link is down");
+    ranks_refuse(t, rank_forward, MOE_DEVICE_ERROR, "of 3: the link is down");
     t->failure = NULL;
     for (int32_t r = 0; r < t->count; r++)
         t->ranks[r].rig.call.workspace_size--;
-    team_refuses(t, rank_forward, MOE_INVALID, "4 tokens need");
+    ranks_refuse(t, rank_forward, MOE_INVALID, "4 tokens need");
 }
 
 static void failed_collectives_are_errors(void) {
     on_ranks(small_layer(), replicated, run_with_broken_links);
 }
 
-static void run_unlike_calls(team *t, pool *p) {
+static void run_unlike_calls(rank_threads *t, pool *p) {
     static const int64_t counts[] = {0, 4, 9};
     rank *last = &t->ranks[2];
-    if (!team_succeeds(t, rank_create) || !load_batches(t, p, (trial){.tokens = 8}))
+    if (!ranks_succeed(t, rank_create) || !load_batches(t, p, (trial){.tokens = 8}))
         return;
     for (int i = 0; i < MOE_COUNT(counts); i++) {
         char words[64];
         (void)snprintf(words, sizeof words, "8 tokens and rank 2 has %d,", (int)counts[i]);
         if (rank_load(last, p, (trial){.tokens = counts[i]}))
-            team_refuses(t, rank_forward, MOE_INVALID, words);
+            ranks_refuse(t, rank_forward, MOE_INVALID, words);
     }
     last->rig.call.hidden = NULL;
-    team_refuses(t, rank_forward, MOE_INVALID, "moe_call.hidden is NULL");
+    ranks_refuse(t, rank_forward, MOE_INVALID, "moe_call.hidden is NULL");
     EXPECT(strstr(t->errors[0], "rank 2 refused its call"), "rank 0 says: %s", t->errors[0]);
     /* The ranks are still in step, and the refused calls have counted no tokens. */
-    run_team(t, p, (trial){.tokens = 8});
+    run_ranks(t, p, (trial){.tokens = 8});
 }
 
 static void unlike_calls_fail_on_all_ranks(void) {

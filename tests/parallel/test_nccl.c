@@ -18,7 +18,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { JOIN_SECONDS = 30, TEAM_SECONDS = 100, EXIT_SKIPPED = 77 };
+enum { JOIN_SECONDS = 30, RUN_SECONDS = 100, EXIT_SKIPPED = 77 };
 
 typedef struct unique_id {
     char bytes[128];
@@ -133,7 +133,7 @@ static void run_on_nccl(void) {
 static int be_rank(char **argv) {
     static const suite_test tests[] = {SUITE_TEST(run_on_nccl)};
     const char *path = getenv("MOEKIT_TEST_NCCL");
-    alarm(TEAM_SECONDS);
+    alarm(RUN_SECONDS);
     (void)setenv("NCCL_HOSTID", own_rank ? "moekit-test-1" : "moekit-test-0", 1);
     (void)setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     (void)setenv("NCCL_IB_DISABLE", "1", 1);

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "world.h"
 #include "console.h"
 #include "mpi/module.h"
 
@@ -15,7 +15,7 @@
 static mpi_job mpi = {.collectives.ranks = 1, .local_ranks = 1};
 
 /* Open MPI's launcher, then MPICH's and those like it, then Slurm's through PMIx. */
-int32_t team_announced(void) {
+int32_t world_announced(void) {
     const char *size = getenv("OMPI_COMM_WORLD_SIZE");
     size = size ? size : getenv("PMI_SIZE");
     size = size || !getenv("PMIX_RANK") ? size : getenv("SLURM_STEP_NUM_TASKS");
@@ -36,7 +36,7 @@ static bool find_module(char path[PATH_MAX]) {
     }
     return FAIL("a launcher started %d ranks, and this build has no MPI support (%s): install "
                 "MPI's headers, such as Debian's libmpich-dev, and build again",
-                team_announced(), MPI_MODULE);
+                world_announced(), MPI_MODULE);
 }
 
 /* Ranks that each took all cores would spend their time waiting for each other's threads. */
@@ -46,7 +46,7 @@ static void share_cores(void) {
         omp_set_num_threads(each > 1 ? (int)each : 1);
 }
 
-bool team_join(void) {
+bool world_join(void) {
     char path[PATH_MAX];
     TRY(find_module(path));
     /* Global, since some MPI libraries load parts that need their symbols. */
@@ -56,46 +56,46 @@ bool team_join(void) {
         return FAIL("cannot load MPI: %s", dlerror());
     if (!start(&mpi))
         return FAIL("MPI failed to start");
-    if (team_size() != team_announced())
+    if (world_size() != world_announced())
         return FAIL("the launcher started %d ranks, and MPI finds %d: use the launcher of the MPI "
                     "that moekit was built with",
-                    team_announced(), team_size());
+                    world_announced(), world_size());
     share_cores();
-    return team_rank() == 0 || freopen("/dev/null", "w", stdout) || FAIL("cannot open /dev/null");
+    return world_rank() == 0 || freopen("/dev/null", "w", stdout) || FAIL("cannot open /dev/null");
 }
 
-void team_leave(int status) {
-    if (!team_joined())
+void world_leave(int status) {
+    if (!world_joined())
         return;
     (void)fflush(stdout);
     if (status == 0)
-        team_disconnect();
+        world_disconnect();
     mpi.finish(status);
 }
 
-bool team_joined(void) {
+bool world_joined(void) {
     return mpi.finish != NULL;
 }
 
-int32_t team_rank(void) {
+int32_t world_rank(void) {
     return mpi.collectives.rank;
 }
 
-int32_t team_size(void) {
+int32_t world_size(void) {
     return mpi.collectives.ranks;
 }
 
-int32_t team_local_rank(void) {
+int32_t world_local_rank(void) {
     return mpi.local_rank;
 }
 
-const moe_collectives *team_host_collectives(void) {
+const moe_collectives *world_host_collectives(void) {
     return &mpi.collectives;
 }
 
-bool team_gather(const void *own, void *all, size_t bytes) {
+bool world_gather(const void *own, void *all, size_t bytes) {
     const moe_collectives *c = &mpi.collectives;
-    if (!team_joined()) {
+    if (!world_joined()) {
         memcpy(all, own, bytes);
         return true;
     }
@@ -105,14 +105,14 @@ bool team_gather(const void *own, void *all, size_t bytes) {
 
 /* Every rank's bytes, or NULL. */
 static void *gathered(const void *own, size_t bytes) {
-    void *all = allocate((size_t)team_size() * bytes);
-    if (all && team_gather(own, all, bytes))
+    void *all = allocate((size_t)world_size() * bytes);
+    if (all && world_gather(own, all, bytes))
         return all;
     free(all);
     return NULL;
 }
 
-bool team_broadcast(void *data, size_t bytes) {
+bool world_broadcast(void *data, size_t bytes) {
     void *all = gathered(data, bytes);
     TRY(all);
     memcpy(data, all, bytes);
@@ -120,20 +120,20 @@ bool team_broadcast(void *data, size_t bytes) {
     return true;
 }
 
-bool team_largest(double *value) {
+bool world_largest(double *value) {
     double *all = gathered(value, sizeof *value);
     TRY(all);
-    for (int32_t r = 0; r < team_size(); r++)
+    for (int32_t r = 0; r < world_size(); r++)
         *value = fmax(*value, all[r]);
     free(all);
     return true;
 }
 
-bool team_agree(const char *what, int64_t value) {
+bool world_agree(const char *what, int64_t value) {
     int64_t *all = gathered(&value, sizeof value);
     TRY(all);
     bool same = true;
-    for (int32_t r = 1; same && r < team_size(); r++)
+    for (int32_t r = 1; same && r < world_size(); r++)
         same =
             all[r] == all[0] || FAIL("the ranks disagree: %s is %lld on rank 0 and %lld on rank %d",
                                      what, (long long)all[0], (long long)all[r], r);

@@ -1,11 +1,11 @@
-#include "support/team.h"
+#include "support/rank_threads.h"
 
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 /* Once every rank has come here, and its stream has caught up. */
-static bool meet(team *t, void *stream) {
+static bool meet(rank_threads *t, void *stream) {
     const bool waited = suite_memory()->wait(stream) == MOE_OK;
     (void)pthread_barrier_wait(&t->barrier);
     return waited;
@@ -13,7 +13,7 @@ static bool meet(team *t, void *stream) {
 
 static const char *exchange(const moe_collectives *self, const moe_transfer *transfers,
                             int32_t count, void *stream) {
-    team *t = self->state;
+    rank_threads *t = self->state;
     if (t->failure)
         return t->failure;
     t->posted[self->rank] = transfers;
@@ -49,8 +49,8 @@ static const char *all_reduce(const moe_collectives *self, void *values, int64_t
     return failure;
 }
 
-team *team_open(const moe_desc *desc, const spread *s, bool reduces) {
-    team *t = zeroed(1, sizeof *t);
+rank_threads *rank_threads_open(const moe_desc *desc, const spread *s, bool reduces) {
+    rank_threads *t = zeroed(1, sizeof *t);
     t->count = s->tp_size * s->ep_size;
     (void)pthread_barrier_init(&t->barrier, NULL, (unsigned)t->count);
     for (int32_t r = 0; r < t->count; r++)
@@ -61,7 +61,7 @@ team *team_open(const moe_desc *desc, const spread *s, bool reduces) {
     return t;
 }
 
-void team_close(team *t) {
+void rank_threads_close(rank_threads *t) {
     for (int32_t r = 0; r < t->count; r++)
         rank_close(&t->ranks[r]);
     (void)pthread_barrier_destroy(&t->barrier);
@@ -69,14 +69,14 @@ void team_close(team *t) {
 }
 
 typedef struct errand {
-    team *team;
+    rank_threads *all;
     int32_t rank;
     moe_status (*work)(void *rank);
 } errand;
 
 static void *run_errand(void *argument) {
     const errand *e = argument;
-    team *t = e->team;
+    rank_threads *t = e->all;
     omp_set_num_threads(1);
     (void)suite_memory()->select(suite_device()->index, &(int32_t){0});
     t->bytes_sent[e->rank] = 0;
@@ -85,7 +85,7 @@ static void *run_errand(void *argument) {
     return NULL;
 }
 
-void team_do(team *t, moe_status (*work)(void *rank)) {
+void ranks_do(rank_threads *t, moe_status (*work)(void *rank)) {
     const int32_t count = t->count;
     pthread_t threads[MOST_RANKS];
     errand errands[MOST_RANKS];
@@ -98,8 +98,9 @@ void team_do(team *t, moe_status (*work)(void *rank)) {
         (void)pthread_join(threads[r], NULL);
 }
 
-bool team_refuses(team *t, moe_status (*work)(void *rank), moe_status status, const char *words) {
-    team_do(t, work);
+bool ranks_refuse(rank_threads *t, moe_status (*work)(void *rank), moe_status status,
+                  const char *words) {
+    ranks_do(t, work);
     for (int32_t r = 0; r < t->count; r++)
         if (t->statuses[r] != status || !strstr(t->errors[r], words))
             return complain("rank %d: status %d (%s), not %d (%s)", r, t->statuses[r], t->errors[r],
@@ -107,6 +108,6 @@ bool team_refuses(team *t, moe_status (*work)(void *rank), moe_status status, co
     return true;
 }
 
-bool team_succeeds(team *t, moe_status (*work)(void *rank)) {
-    return team_refuses(t, work, MOE_OK, "");
+bool ranks_succeed(rank_threads *t, moe_status (*work)(void *rank)) {
+    return ranks_refuse(t, work, MOE_OK, "");
 }

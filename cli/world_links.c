@@ -1,7 +1,7 @@
 /* How the ranks' layers reach each other: by MPI on CPUs, and on GPUs by NCCL if it will have them,
  * else by MPI through host memory. */
 #include "console.h"
-#include "team.h"
+#include "world.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -10,7 +10,7 @@ static moe_collectives links;
 static void *nccl; /* the library, if the links are its */
 
 static bool stage(const machine *m, const moe_transfer *t, void *sent, void *received) {
-    const moe_collectives *host = team_host_collectives();
+    const moe_collectives *host = world_host_collectives();
     const size_t all = (size_t)host->ranks * t->bytes;
     TRY(m->ops->copy(m, sent, t->send, t->same ? t->bytes : all));
     const char *failure =
@@ -35,7 +35,7 @@ static const char *exchange_through_host(const moe_collectives *self, const moe_
 
 static bool all_ranks_can(bool can, bool *all) {
     double unable = !can;
-    TRY(team_largest(&unable));
+    TRY(world_largest(&unable));
     *all = unable == 0.0;
     return true;
 }
@@ -50,18 +50,18 @@ static bool try_nccl(void *library, void **comm) {
     int (*get_id)(nccl_id *) = library ? dlsym(library, "ncclGetUniqueId") : NULL;
     int (*init)(void **, int, nccl_id, int) = library ? dlsym(library, "ncclCommInitRank") : NULL;
     nccl_id id = {{0}};
-    bool going = get_id && init && (team_rank() > 0 || get_id(&id) == 0);
-    TRY(all_ranks_can(going, &going) && team_broadcast(&id, sizeof id));
-    TRY(all_ranks_can(going && init && init(comm, team_size(), id, team_rank()) == 0, &going));
+    bool going = get_id && init && (world_rank() > 0 || get_id(&id) == 0);
+    TRY(all_ranks_can(going, &going) && world_broadcast(&id, sizeof id));
+    TRY(all_ranks_can(going && init && init(comm, world_size(), id, world_rank()) == 0, &going));
     *comm = going ? *comm : NULL;
     return true;
 }
 
-bool team_connect(const machine *m) {
-    if (!team_joined())
+bool world_connect(const machine *m) {
+    if (!world_joined())
         return true;
-    TRY(team_agree("the device's architecture", m->device.arch));
-    links = *team_host_collectives();
+    TRY(world_agree("the device's architecture", m->device.arch));
+    links = *world_host_collectives();
     if (!m->device.arch)
         return true;
     void *library = dlopen("libnccl.so.2", RTLD_NOW), *comm = NULL;
@@ -70,7 +70,7 @@ bool team_connect(const machine *m) {
         nccl = library;
         return succeeded(moe_collectives_nccl(comm, &links));
     }
-    if (team_rank() == 0)
+    if (world_rank() == 0)
         complain("the GPUs exchange through host memory, which is slow, since %s",
                  library ? "NCCL does not take these ranks: it needs a GPU for each"
                          : "libnccl.so.2 is not on the library path");
@@ -80,16 +80,16 @@ bool team_connect(const machine *m) {
     return true;
 }
 
-void team_disconnect(void) {
+void world_disconnect(void) {
     int (*destroy)(void *) = nccl ? dlsym(nccl, "ncclCommDestroy") : NULL;
     if (destroy)
         (void)destroy(links.state);
 }
 
-const moe_collectives *team_collectives(void) {
+const moe_collectives *world_collectives(void) {
     return links.exchange ? &links : NULL;
 }
 
-bool team_captures(void) {
+bool world_captures(void) {
     return links.exchange != exchange_through_host;
 }
