@@ -47,7 +47,7 @@ static bool check_input_row(const session *s, const char *path, const void *give
         if (!isfinite(kept))
             return FAIL("%s: hidden_states[%lld, %d] is %g, too large for the layer's dtype, %s: "
                         "use %s",
-                        path, (long long)row, column, value, file_dtypes[desc->dtype],
+                        path, (long long)row, column, value, moe_dtype_name(desc->dtype),
                         wider_dtype(desc->dtype));
         lost += (kept - value) * (kept - value);
         whole += value * value;
@@ -55,7 +55,7 @@ static bool check_input_row(const session *s, const char *path, const void *give
     return lost <= 0x1p-16 * whole ||
            FAIL("%s: the values in row %lld of hidden_states are too small for the layer's dtype, "
                 "%s: use %s",
-                path, (long long)row, file_dtypes[desc->dtype], wider_dtype(desc->dtype));
+                path, (long long)row, moe_dtype_name(desc->dtype), wider_dtype(desc->dtype));
 }
 
 static bool take_input(session *s, const char *path, const moe_tensor *tensor) {
@@ -149,7 +149,7 @@ static bool check_output(const session *s) {
             return FAIL(
                 "row %lld of the output is not finite: a value overflowed %s%s, or a weight "
                 "is NaN or infinite",
-                (long long)(i / desc->hidden_size), file_dtypes[desc->dtype],
+                (long long)(i / desc->hidden_size), moe_dtype_name(desc->dtype),
                 desc->dtype == MOE_F16 ? " (--dtype bfloat16 has more range)" : "");
     return true;
 }

@@ -253,7 +253,7 @@ class Run(Case):
 
     def test_input_that_the_dtype_cannot_hold(self):
         for given, value, dtype, says in (
-            ("BF16", 70144, "float16", "[1, 0] is 70144, too large for the layer's dtype, F16"),
+            ("BF16", 70144, "float16", "[1, 0] is 70144, too large for the layer's dtype, f16"),
             ("F32", -65520, "float16", "use --dtype bfloat16"),
             ("F32", 3.4e38, "bfloat16", "use --dtype float32"),
             ("BF16", 1e-7, "float16", "row 1 of hidden_states are too small"),
