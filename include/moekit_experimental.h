@@ -161,6 +161,11 @@ MOE_API size_t moe_layer_expert_bytes(const moe_layer *layer, int32_t expert);
 MOE_API moe_status moe_context_of_capture(const moe_device *device, void *stream,
                                           moe_context **context);
 
+/* As moe_layer_create, for a layer with the description and weights of `source` and nothing in
+ * common with it. Waits for `stream`. A layer from moe_parallel_create may be refused. */
+MOE_API moe_status moe_layer_clone(const moe_layer *source, void *memory, size_t bytes,
+                                   void *stream, moe_layer **layer);
+
 /* ---- Collectives ---- */
 
 /* Every rank sends `bytes` to every rank, itself included. */

@@ -192,6 +192,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "moe_explain": (i32, POINTER(Desc), POINTER(Device), i32, POINTER(Verdict)),
     "moe_packed_size": (i32, POINTER(Desc), POINTER(Device), POINTER(c_size_t)),
     "moe_layer_create": (i32, POINTER(Desc), POINTER(Device), c_void_p, c_size_t, c_void_p),
+    "moe_layer_clone": (i32, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p),
     "moe_layer_destroy": (None, c_void_p),
     "moe_layer_holds": (c_bool, c_void_p, i32),
     "moe_side_file": (c_char_p, i32),

@@ -1,5 +1,6 @@
 """The public face: a block as a torch module, and the calls that take one."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -190,8 +191,11 @@ class MoE(torch.nn.Module):
         refuse_to_save()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # Weights are not trained, so copies of a model can share them.
-        return type(self)(self._layer)
+        # The layer first, so that the buffer's copy is that layer's memory.
+        copy.deepcopy(self._layer, memo)
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
 
 def _refuse_unused(given: _abi.Desc, activation: str) -> None:

@@ -132,13 +132,6 @@ def plain_encoding(dtype: torch.dtype) -> _abi.Encoding:
     return _abi.Encoding(_abi.FORMATS.code("f16" if dtype == torch.float16 else "bf16"))
 
 
-def configured_encoding(model: Model) -> _abi.Encoding:
-    """That of a model's routed experts, for dummy weights."""
-    with opened(model) as checkpoint:
-        encoding: _abi.Encoding = describe(checkpoint, None, None)[0].weights
-    return encoding
-
-
 def device_facts(device: torch.device | str) -> _abi.Device:
     facts = _abi.Device()
     check(lib.moe_device_query(str(device).encode(), facts))

@@ -89,6 +89,12 @@ class Layer:
             room = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
             return room[-room.data_ptr() % _ALIGNMENT :][:size].detach()
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "Layer":
+        """With weights of its own, since either layer's may be replaced in place."""
+        clone = _Clone(self)
+        memo[id(self.packed)] = clone.packed
+        return clone
+
     def __reduce__(self) -> NoReturn:
         refuse_to_save()
 
@@ -279,6 +285,20 @@ class Layer:
         if tokens <= 256:
             self.workspace_sizes[tokens] = size
         return size
+
+
+class _Clone(Layer):
+    def __init__(self, source: Layer) -> None:
+        self.source = source
+        super().__init__(source.desc, source.device)
+        del self.source
+
+    def _create(self, handle: ctypes.c_void_p) -> Tensor:
+        packed = self._allocate(self.source.packed.nbytes)
+        memory = packed.data_ptr(), packed.nbytes
+        with self.setting_up() as stream:
+            check(lib.moe_layer_clone(self.source.handle, *memory, stream, ctypes.byref(handle)))
+        return packed
 
 
 def refuse_to_save() -> NoReturn:

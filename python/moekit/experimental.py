@@ -60,7 +60,16 @@ def set_expert(block: MoE, expert: int, gate_up: Tensor, down: Tensor) -> None:
 
 
 def reload(block: MoE, model: Model, layer: int | None = None) -> None:
-    """Sets all that this rank holds from a checkpoint's decoder layer, in place."""
-    with opened(model) as checkpoint, block._layer.setting_up() as stream:
+    """Sets all that this rank holds from a checkpoint's decoder layer, in place.
+
+    If a tensor is refused, the block keeps its old weights, of which a copy is held meanwhile. One
+    with a placement does not, since it may have had none.
+    """
+    made = block._layer
+    with opened(model) as checkpoint, made.setting_up() as stream:
         index = describe(checkpoint, layer, None)[1]
-        check(lib.moe_layer_load(block._layer.handle, checkpoint, index, stream))
+        old = None if isinstance(made, Rank) and made.slots else made.packed.clone()
+        status = lib.moe_layer_load(made.handle, checkpoint, index, stream)
+        if status and old is not None:
+            made.packed.copy_(old)
+        check(status)

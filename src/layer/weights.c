@@ -185,3 +185,49 @@ moe_status moe_layer_borrow_router(moe_layer *layer, const moe_router *router) {
     layer->router_set = true;
     return MOE_OK;
 }
+
+typedef struct copy_request {
+    const moe_layer *source;
+    moe_layer *layer;
+    void *stream;
+} copy_request;
+
+/* Packed weights hold no addresses, so their bytes mean the same anywhere. */
+static moe_status copy_weights(void *argument) {
+    const copy_request *r = argument;
+    const moe_layer *source = r->source;
+    moe_layer *layer = r->layer;
+    const moe_bank *from[] = {&source->chosen.model.routed, &source->chosen.model.shared};
+    const moe_bank *to[] = {&layer->chosen.model.routed, &layer->chosen.model.shared};
+    for (int i = 0; i < MOE_COUNT(from); i++)
+        if (from[i]->experts)
+            MOE_TRY(layer->ops->copy(to[i]->packed, from[i]->packed,
+                                     (size_t)from[i]->experts * from[i]->expert_bytes, r->stream));
+    router_request router = {.layer = layer, .stream = r->stream};
+    for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
+        router.arrays[i] = source->router[i];
+    MOE_TRY(set_router(&router));
+    layer->router_set = source->router_set;
+    layer->experts_missing = source->experts_missing;
+    memcpy(layer->expert_set, source->expert_set, sizeof layer->expert_set);
+    return MOE_OK;
+}
+
+moe_status moe_layer_clone(const moe_layer *source, void *memory, size_t bytes, void *stream,
+                           moe_layer **layer) {
+    if (!source || !layer)
+        return MOE_FAIL(MOE_INVALID, "%s is NULL", source ? "layer" : "source");
+    *layer = NULL;
+    if (source->wrapper)
+        return MOE_FAIL(MOE_UNSUPPORTED,
+                        "a layer with collectives, a placement or token counts cannot be copied");
+    copy_request request = {.source = source, .stream = stream};
+    MOE_TRY(moe_layer_from(&source->chosen, memory, bytes, &request.layer));
+    const moe_status status =
+        moe_on_device(source->ops, source->chosen.model.device.index, copy_weights, &request);
+    if (status == MOE_OK)
+        *layer = request.layer;
+    else
+        moe_layer_destroy(request.layer);
+    return status;
+}

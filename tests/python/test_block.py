@@ -8,8 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from blocks import WIDTH, E, H, K, Weights, error
+from exporters import rewrite
+from models import build
+from safetensors.torch import load_file
 
 import moekit
+from moekit.experimental import Parallel, reload, set_expert
 
 QWEN = Path(__file__).parents[2] / "examples" / "qwen3-30b-a3b"
 
@@ -192,6 +196,43 @@ def test_a_block_is_not_saved_moved_or_cast(device):
         with pytest.raises(RuntimeError, match="cannot become"):
             call()
     assert torch.equal(copy.deepcopy(model.to(device, torch.bfloat16))(x), model(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int4"}, {"expert_parallel": (0, 2)}])
+def test_a_deep_copy_has_weights_of_its_own(device, options):
+    w = Weights(device)
+    block, x = w.block(**options), w.random(40, H)
+    block.register_forward_hook(lambda module, inputs, output: -output)
+    expected, frozen, third = block(x), copy.deepcopy(block), copy.deepcopy(block)
+    set_expert(block, 0, w.gate_up[1], w.down[1])
+    changed = block(x)
+    set_expert(third, 1, w.gate_up[0], w.down[0])
+    assert torch.equal(block(x), changed) and error(changed, expected) > 0.1
+    del block, third
+    # The second call goes through the op, which finds the layer by its buffer.
+    assert torch.equal(frozen(x), expected) and torch.equal(frozen(x.requires_grad_()), expected)
+
+
+def test_a_refused_update_changes_nothing(device, tmp_path):
+    build("qwen3_moe").save_pretrained(tmp_path)
+    block = moekit.MoE.from_checkpoint(tmp_path, 0, device=device, quantization="fp8")
+    w = Weights(device)
+    x = w.random(40, H)
+    expected, tensors = block(x), load_file(tmp_path / "model.safetensors")
+    w.down[3, -1, -1] = tensors["model.layers.1.mlp.experts.7.down_proj.weight"][0, 0] = torch.nan
+    broken = rewrite(tmp_path, tmp_path / "broken", tensors)
+    for update in (
+        lambda: set_expert(block, 3, w.gate_up[3], w.down[3]),
+        lambda: reload(block, broken, 1),
+    ):
+        with pytest.raises((ValueError, OSError), match="finite"):
+            update()
+        assert torch.equal(block(x), expected)
+
+
+def test_a_block_with_the_parallel_option_is_not_copied():
+    with pytest.raises(NotImplementedError, match="cannot be copied"):
+        copy.deepcopy(Weights().block(parallel=Parallel(count_tokens=True)))
 
 
 def test_explain_needs_only_a_config():

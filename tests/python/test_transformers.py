@@ -1,5 +1,6 @@
 """16-bit models in transformers."""
 
+import copy
 import importlib
 import inspect
 import logging
@@ -69,6 +70,7 @@ def test_a_whole_block_from_a_checkpoint(family, changes, device, tmp_path):
     block = moekit.MoE.from_checkpoint(tmp_path, device=device)
     x = torch.randn(2, 9, block.hidden_size).bfloat16()
     assert error(block(x.to(device)), stock(x.float()).detach()) < 0.01
+    assert torch.equal(copy.deepcopy(block)(x.to(device)), block(x.to(device)))
 
 
 class AnyConfig:
