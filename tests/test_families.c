@@ -152,12 +152,15 @@ static void pruned_layers_have_their_own_counts(void **state) {
 
 static void a_familys_wrapper_decides_its_language_model(void **state) {
     (void)state;
-#define INNER(type)                                                                                \
-    "{'text_config': {'model_type': '" type                                                        \
+#define INNER(type) INNER_AT("text_config", type)
+#define INNER_AT(key, type)                                                                        \
+    "{'" key "': {'model_type': '" type                                                            \
     "', 'num_hidden_layers': 2, 'hidden_size': 64, 'intermediate_size': 32, "                      \
     "'shared_intermediate_size': 32, 'num_local_experts': 4, 'num_experts_per_tok': 2}}"
     assert_int_equal(described("minimax_m3_vl", INNER("minimax_m2")).activation, MOE_SWIGLU_OAI);
     assert_int_equal(described("kimi_k25", INNER("mixtral")).scoring, MOE_SOFTMAX);
+    for (moe_words w = {.rest = "NemotronH_Omni_Reasoning_V3|internvl_chat"}; moe_next_word(&w);)
+        assert_int_equal(described(w.word, INNER_AT("llm_config", "mixtral")).num_experts, 4);
     assert_int_equal(described("llava", INNER("phimoe")).scoring, MOE_SPARSEMIXER);
 }
 

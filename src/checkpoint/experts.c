@@ -169,6 +169,12 @@ static moe_status find_matrix(moe_survey *s, moe_module *m, int32_t expert, int 
 moe_status moe_survey_experts(moe_survey *s, bool routed) {
     const arrangement a = find_arrangement(s, routed);
     const bool interleaved = s->family->names->interleaved || a.spelling == MOE_SPELL_W13;
+    const moe_item *amax = moe_inventory_first(&s->inventory, "experts.w13_weight_amax");
+    if (amax)
+        return MOE_FAIL(
+            MOE_UNSUPPORTED,
+            "the tensor %s belongs to Inkling's own layout of NVFP4, which moekit does not read",
+            amax->name);
     if (routed && a.spelling == MOE_SPELL_FLAT)
         split_flat_stacks(s);
     const int32_t end = routed ? s->desc.num_experts : 0;

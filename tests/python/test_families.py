@@ -13,11 +13,20 @@ import pytest
 import torch
 import transformers
 from families import EXPERTS, HIDDEN, LAYERS
+from packaging.version import Version
+from safetensors.torch import save_file
 
 import moekit
 
 TOKENS, TOLERANCE = 40, 1e-4
-INSTALLED = [family for family in families.FAMILIES if family in transformers.CONFIG_MAPPING]
+# Earlier versions of transformers build or store these in other ways.
+CHANGED = ("aria", "diffusion_gemma", "longcat_flash", "minimax_m3_vl")
+INSTALLED = [
+    family
+    for family in families.FAMILIES
+    if family in transformers.CONFIG_MAPPING
+    and (family not in CHANGED or Version(transformers.__version__) >= Version("5.27"))
+]
 # Where a decoder layer has its block. Gemma and Granite have the block's parts side by side.
 BLOCK_NAMES = ("mlp", "block_sparse_moe", "feed_forward", "mixer", "ffn")
 PART_NAMES = ("router", "experts", "shared_mlp")
@@ -226,6 +235,60 @@ def test_options(tmp_path, family):
         except REFUSALS as refusal:
             assert re.search(f"{next(iter(edit))}|but the config implies", str(refusal)), edit
     assert matched
+
+
+INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
+
+
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        {"quant_method": "gptq", "bits": 4, "group_size": 32},
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "config_groups": {"all": {"targets": ["Linear"], "weights": INT4}},
+        },
+    ],
+)
+def test_an_mtp_layer_may_be_left_unquantized_and_unlisted(tmp_path, quantization):
+    config = families.nested("glm4_moe_lite", families.sizes_of("glm4_moe_lite"))
+    model, last = Model(config), LAYERS - 1
+    config |= {"num_hidden_layers": last, "mlp_layer_types": ["dense"] * last}
+    config |= {"num_nextn_predict_layers": 1, "quantization_config": quantization}
+    write_config(model.save(tmp_path), config)
+    assert distance(tmp_path, last, model.layers[last]) < TOLERANCE
+
+
+def test_a_pruned_layer_has_its_own_count(tmp_path):
+    config = families.nested("glm4_moe", families.sizes_of("glm4_moe"))
+    model = Model(config)
+    pruning = {"method": "prune", "num_experts": [None, 20, EXPERTS, 9]}
+    dense = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+    config |= {
+        "n_routed_experts": 24,
+        "quantization_config": dense | {"moe_sparsity_config": pruning},
+    }
+    write_config(model.save(tmp_path), config)
+    assert distance(tmp_path, 2, model.layers[2]) < TOLERANCE
+    with pytest.raises(OSError, match=r"implies \[20, 64\]"):
+        moekit.MoE.from_checkpoint(tmp_path, 1)
+
+
+def test_inklings_own_nvfp4_is_refused_by_name(tmp_path):
+    config = {"model_type": "inkling2_loop", **families.SIZES}
+    shapes = {
+        "gate.weight": (EXPERTS, HIDDEN),
+        "gate.bias": EXPERTS,
+        "experts.w13_weight_amax": EXPERTS,
+    }
+    tensors = {f"model.llm.layers.0.mlp.{name}": torch.ones(size) for name, size in shapes.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    write_config(tmp_path, config)
+    with pytest.raises(NotImplementedError, match="Inkling's own layout of NVFP4"):
+        moekit.MoE.from_checkpoint(tmp_path)
 
 
 def test_every_family_is_read_or_refused_by_name(tmp_path):

@@ -9,7 +9,7 @@
 const json_object *moe_text_config(const moe_checkpoint *checkpoint) {
     /* Of Qwen3-Omni's two language models, the thinker is the one that reads and writes text. */
     const json_object *thinker = moe_json_member(checkpoint->config, "thinker_config");
-    for (moe_words w = {.rest = "text_config|language_config"}; moe_next_word(&w);) {
+    for (moe_words w = {.rest = "text_config|language_config|llm_config"}; moe_next_word(&w);) {
         const json_object *text = moe_json_member(thinker ? thinker : checkpoint->config, w.word);
         if (json_object_is_type(text, json_type_object))
             return text;
