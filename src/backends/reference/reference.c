@@ -108,6 +108,14 @@ static void round_to_fp8(const moe_view *matrix, float *row) {
     }
 }
 
+static double dot(const float *a, const float *b, int32_t count) {
+    double sum = 0.0;
+#pragma omp simd reduction(+ : sum)
+    for (int32_t k = 0; k < count; k++)
+        sum += (double)a[k] * b[k];
+    return sum;
+}
+
 /* out [count, rows] = in [count, cols] x matrix^T + bias. */
 static void multiply(const moe_view *matrix, const float *in, int64_t count, float *out) {
 #pragma omp parallel for
@@ -118,8 +126,7 @@ static void multiply(const moe_view *matrix, const float *in, int64_t count, flo
             const int32_t span = (int32_t)moe_min(SPAN, matrix->cols - first);
             moe_view_decode(matrix, n, first, span, weights);
             for (int64_t r = 0; r < count; r++)
-                for (int32_t k = 0; k < span; k++)
-                    sums[r] += (double)weights[k] * in[r * matrix->cols + first + k];
+                sums[r] += dot(weights, in + r * matrix->cols + first, span);
         }
         for (int64_t r = 0; r < count; r++)
             out[r * matrix->rows + n] = (float)sums[r] + moe_view_bias(matrix, n);
