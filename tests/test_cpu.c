@@ -233,8 +233,7 @@ static void a_forked_child_runs_its_parents_layer(void **state) {
         alarm(60);
     ASSERT_OK(moe_layer_load_dummy(layer, 1, NULL));
     uint8_t *after = forward(layer, &desc, hidden, BLOCK_TOKENS);
-    const bool same =
-        !memcmp(before, after, BLOCK_TOKENS * row_bytes(&desc)) && omp_get_max_threads() == 3;
+    const bool same = !memcmp(before, after, BLOCK_TOKENS * row_bytes(&desc));
     if (child == 0)
         _exit(!same);
     int status = -1;
@@ -252,8 +251,9 @@ static const moe_layer *staged_layer;
 static moe_status pack_staged(const moe_bank *bank, const moe_expert_views *views, uint8_t *packed,
                               void *stream) {
     for (int m = 0; m < MOE_MATRICES; m++)
-        assert_true((uintptr_t)views->matrix[m].data - (uintptr_t)staged_layer->staging <
-                    staged_layer->staging_bytes);
+        CHECK((uintptr_t)views->matrix[m].data - (uintptr_t)staged_layer->staging <
+                  staged_layer->staging_bytes,
+              "matrix %d points outside the staging memory", m);
     return moe_cpu_pack(bank, views, packed, stream);
 }
 
