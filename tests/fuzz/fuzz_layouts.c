@@ -58,7 +58,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         plan.model_type = "gpt_oss";
     else if (next(&in, 2))
         plan.shared = plan.routed;
-    const bool sound = !in.size && plan.stacking == PER_EXPERT;
+    if (next(&in, 2)) {
+        plan.odd = &exporters[next(&in, exporter_count)];
+        plan.odd_modules = "down_proj";
+    }
+    const bool sound = !in.size && plan.stacking == PER_EXPERT && !plan.odd;
     exported_block b = block_export(plan);
     for (int i = 0; i < 8 && in.size && b.files.count; i++)
         damage(&b.files, &in);

@@ -36,8 +36,8 @@ def fp8(w, rows=0, columns=0, ending="weight_scale", static=False):
     return parts, codes.float() * spread(scale)
 
 
-def mxfp8(w):
-    top, spread = maxima(w, 1, 32)
+def mxfp8(w, rows=1):
+    top, spread = maxima(w, rows, 32)
     exponent = (top / 448).log2().ceil()
     codes = (w / spread(2**exponent)).to(E4M3)
     parts = {"weight": codes, "weight_scale": (exponent + 127).byte()}
@@ -73,10 +73,11 @@ def nvfp4(w, modelopt=False):
 
 
 def words(codes, bits, order=None):
-    """Packs each row into 32-bit words."""
-    codes = codes.long().unflatten(1, (-1, 32 // bits))
-    codes = codes[..., order] if order else codes
-    return (codes << bits * torch.arange(32 // bits)).sum(-1).int()
+    """Packs each row into 32-bit words, as one stream of bits."""
+    codes = codes.long().unflatten(1, (-1, 8))[..., order].flatten(1) if order else codes.long()
+    stream = (codes[..., None] >> torch.arange(bits) & 1).flatten(1)
+    stream = torch.nn.functional.pad(stream, (0, -stream.shape[1] % 32))
+    return (stream.unflatten(1, (-1, 32)) << torch.arange(32)).sum(-1).int()
 
 
 def integers(w, bits, size, symmetric, shuffled=False):
@@ -85,9 +86,9 @@ def integers(w, bits, size, symmetric, shuffled=False):
     if shuffled:
         group = group[torch.randperm(columns, generator=torch.Generator().manual_seed(columns))]
     top = torch.stack([w[:, group == g].abs().amax(1) for g in range(group.max() + 1)], 1)
-    scales = (top / (middle - 2)).half()
+    scales = (top / max(middle - 2, 1)).half()
     zeros = middle + (0 if symmetric else 1) * torch.randint(-1, 2, scales.shape)
-    codes = (w / scales[:, group]).round() + zeros[:, group]
+    codes = ((w / scales[:, group]).round() + zeros[:, group]).clamp(0, 2 * middle - 1)
     return codes, scales, zeros, group.int(), (codes - zeros[:, group]) * scales[:, group].float()
 
 
@@ -97,23 +98,51 @@ def gptq(w, bits=4, size=32, symmetric=True, shuffled=False, offset=1):
     return {**parts, "scales": scales.T, "g_idx": group, "bias": torch.zeros(len(w)).half()}, values
 
 
+def gptqmodel(w):
+    """Some zero points are 0, and the offset is taken from whole words, so those borrow."""
+    codes, scales, zeros, group, _ = integers(w, 4, 32, symmetric=False)
+    zeros[::5, 0] = 0
+    values = (codes - zeros[:, group]) * scales[:, group].float()
+    qzeros = (words(zeros.T, 4).long() - 0x11111111).int()
+    return {"qweight": words(codes, 4).T, "qzeros": qzeros, "scales": scales.T}, values
+
+
 def awq(w):
     codes, scales, zeros, _, values = integers(w, 4, 32, symmetric=False)
     pack = partial(words, bits=4, order=[0, 2, 4, 6, 1, 3, 5, 7])
     return {"qweight": pack(codes.T), "qzeros": pack(zeros.T), "scales": scales.T}, values
 
 
-def packed(w, size, symmetric=True):
-    codes, scales, zeros, _, values = integers(w, 4, size, symmetric)
-    parts = {"weight_packed": words(codes, 4), "weight_scale": scales}
+def packed(w, size, symmetric=True, bits=4):
+    codes, scales, zeros, _, values = integers(w, bits, size, symmetric)
+    parts = {"weight_packed": words(codes, bits), "weight_scale": scales}
     if not symmetric:
-        parts["weight_zero_point"] = words(zeros.T, 4).T
+        parts["weight_zero_point"] = words(zeros.T, bits).T
     return {**parts, "weight_shape": torch.tensor(w.shape)}, values
 
 
 def int8(w):
     codes, scales, _, _, values = integers(w, 8, 0, symmetric=True)
     return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales}, values
+
+
+def int8_block(w):
+    top, spread = maxima(w, 128, 128)
+    codes = (w / spread(top / 127)).round()
+    return {"weight": codes.to(torch.int8), "weight_scale_inv": top / 127}, codes * spread(
+        top / 127
+    )
+
+
+def signed_nibbles(w):
+    codes, scales, _, _, values = integers(w, 4, 128, symmetric=True)
+    weight = words(codes - 8, 4).view(torch.int8)
+    return {"weight": weight, "weight_scale_inv": scales.float()}, values
+
+
+def quark_mxfp4(w):
+    parts, values = mxfp4(w)
+    return {"weight": parts["weight_packed"], "weight_scale": parts["weight_scale"]}, values
 
 
 def compressed(layout, inputs=None, **weights):
@@ -203,6 +232,107 @@ LAYOUTS = {
 }
 
 
+def quark(weight, inputs=None):
+    return {
+        "quant_method": "quark",
+        "global_quant_config": {"weight": weight, "input_tensors": inputs},
+        "exclude": ["lm_head", "*.gate"],
+        "export": {
+            "kv_cache_group": [],
+            "pack_method": "reorder",
+            "weight_format": "real_quantized",
+        },
+    }
+
+
+def two_groups(first, second):
+    """A compressed-tensors config from two, of which the second has down_proj."""
+    group = dict(second["config_groups"]["group_0"], targets=["re:.*down_proj$"])
+    return dict(first, config_groups={**first["config_groups"], "group_1": group})
+
+
+AUTO_ROUND = {"quant_method": "auto-round", "data_type": "int", "bits": 4, "group_size": 32}
+# Those that are widened, or that only some engines can run without moekit. In place of one exporter
+# there may be a dict: the first regex that a module's name holds chooses the exporter.
+MORE_LAYOUTS = {
+    "gptqmodel": (
+        "int4 in groups of 32",
+        gptqmodel,
+        gptq_config(sym=False, meta={"quantizer": ["gptqmodel:7.3.4"]}),
+    ),
+    "gptq_int2": ("int4 in groups of 32", partial(gptq, bits=2), gptq_config(bits=2)),
+    "gptq_mixed": (
+        "int8 in groups of 32",
+        {r"experts\.3\.down": partial(gptq, bits=8, size=64), "": partial(gptq, bits=3)},
+        gptq_config(bits=3, dynamic={r"+:.*experts\.3\.down": {"bits": 8, "group_size": 64}}),
+    ),
+    "ct_int3_zeros": (
+        "int4 in groups of 32",
+        partial(packed, size=32, symmetric=False, bits=3),
+        compressed("pack-quantized", type="int", num_bits=3, **BY_32, symmetric=False),
+    ),
+    # 128 columns are two groups of 64, and also two of 96.
+    "ct_other_group_for_down": (
+        "int4 in groups of 32",
+        {"down_proj": partial(packed, size=96), "": partial(packed, size=64)},
+        two_groups(
+            *(
+                compressed("pack-quantized", **INT4, strategy="group", group_size=size)
+                for size in (64, 96)
+            )
+        ),
+    ),
+    "auto_round": (
+        "int4 in groups of 32",
+        partial(gptq, symmetric=False, offset=0),
+        dict(AUTO_ROUND, packing_format="auto_round", sym=False),
+    ),
+    "auto_round_awq": (
+        "int4 in groups of 32",
+        awq,
+        dict(AUTO_ROUND, packing_format="auto_round:auto_awq", sym=False),
+    ),
+    "quark_mxfp4": (
+        "mxfp4",
+        quark_mxfp4,
+        quark({"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}),
+    ),
+    "quark_fp8": (
+        "fp8_tensor",
+        partial(fp8, static=True),
+        quark(*[{"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}] * 2),
+    ),
+    "w4afp8": (
+        "int4 in groups of 128",
+        {r"\.experts\.": signed_nibbles, "": LAYOUTS["fp8_block"][1]},
+        {"quant_method": "w4afp8"},
+    ),
+    "int8_block": (
+        "int8 in groups of 128",
+        int8_block,
+        {"quant_method": "blockwise_int8", "weight_block_size": [128, 128]},
+    ),
+    "fp8_small_blocks": (
+        "mxfp8",
+        partial(mxfp8, rows=32),
+        dict(LAYOUTS["fp8_block"][2], weight_block_size=[32, 32], scale_fmt="ue8m0"),
+    ),
+    "mxfp4_under_fp8": (
+        "mxfp4",
+        {r"\.experts\.": quark_mxfp4, "": LAYOUTS["fp8_block"][1]},
+        dict(LAYOUTS["fp8_block"][2], store_dtype="mxfp4"),
+    ),
+}
+EVERY_LAYOUT = LAYOUTS | MORE_LAYOUTS
+
+
+def exporter_of(layout, name):
+    chosen = EVERY_LAYOUT[layout][1]
+    if callable(chosen):
+        return chosen
+    return next(exporter for regex, exporter in chosen.items() if re.search(regex, name))
+
+
 def rewrite(source, target, tensors, quantization=None):
     shutil.copytree(source, target)
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
@@ -217,11 +347,11 @@ def rewrite(source, target, tensors, quantization=None):
 
 def export(source, target, layout, only=r".*(_proj|\.w[123])\.weight"):
     """Gives the quantized folder and its twin."""
-    _, exporter, quantization = LAYOUTS[layout]
+    quantization = EVERY_LAYOUT[layout][2]
     twin, tensors = load_file(source / "model.safetensors"), {}
     for name, tensor in list(twin.items()):
         if re.fullmatch(only, name):
-            parts, twin[name] = exporter(tensor.float())
+            parts, twin[name] = exporter_of(layout, name)(tensor.float())
             tensors = {name.removesuffix("weight") + k: v for k, v in parts.items()} | tensors
         else:
             tensors[name] = tensor

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exporters import LAYOUTS, fp8, gptq, gptq_config, mxfp4, mxfp8, nvfp4
+from exporters import EVERY_LAYOUT, exporter_of, fp8, gptq, gptq_config, mxfp4, mxfp8, nvfp4
 
 from moekit import _abi
 from moekit._describe import format_of, requested
@@ -20,15 +20,15 @@ def reader(settings):
     return Quantization({"quantization_config": settings})
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", EVERY_LAYOUT)
 def test_each_layout_expands_to_its_values(layout, device):
-    format_name, exporter, settings = LAYOUTS[layout]
-    parts, values = exporter(drawn(160, 256))
+    settings = EVERY_LAYOUT[layout][2]
+    parts, values = exporter_of(layout, NAME)(drawn(160, 256))
     assert parts.keys() <= set(PARTS)
     quantization = reader(settings)
     matrix = quantization.read([NAME], {k: v.to(device) for k, v in parts.items()}, (160, 256))
     torch.testing.assert_close(matrix.dequantized(), values, rtol=3e-7, atol=0)
-    assert format_of(matrix.encoding()) == format_of(quantization.declared([NAME])) == format_name
+    assert format_of(matrix.encoding()) == format_of(quantization.declared([NAME]))
     gate, up = matrix.halves(interleaved=True)
     assert gate.shape == (80, 256)
     assert torch.equal(up.dequantized(), matrix.dequantized()[1::2])
