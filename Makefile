@@ -5,7 +5,6 @@
 #   make test        all tests; those that need a GPU are skipped without one
 #   make test-gpu    only those; fails without a GPU
 #   make test-python the Python package's quick tests; test-python-all adds the slow ones
-#   make test-checkpoints  the checkpoint reader against compressed-tensors
 #   make test-sanitized    the C tests on the CPU, under ASan and UBSan
 #   make docs        the tables of docs/support.md
 #   make lint        formatting, clang-tidy, ruff and mypy
@@ -33,7 +32,7 @@ ctest = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 narrowed = $(BUILD)/narrowed
 narrow = $(if $(CUDA_ARCHS),,$(if $(wildcard $(BUILD)/CMakeCache.txt),$(wildcard $(narrowed)),yes))
 
-.PHONY: all run test test-gpu test-python test-python-all test-checkpoints test-sanitized docs lint install clean packages configure tests-built
+.PHONY: all run test test-gpu test-python test-python-all test-sanitized docs lint install clean packages configure tests-built
 .NOTPARALLEL:
 
 all: configure
@@ -60,9 +59,6 @@ test-python: all
 
 test-python-all: all
 	@scripts/test-python $(BUILD)
-
-test-checkpoints: all
-	@scripts/test-python $(BUILD) $(wildcard tests/test_*.py)
 
 test-sanitized:
 	@scripts/install-packages lint

@@ -199,7 +199,11 @@ def test_edits_that_leave_the_weights_clear(exported, layout, edit, expected, tm
         ("ct_w4a16_zeros", weights(actorder="group"), "weight_g_idx is missing"),
         ("ct_w4a16_zeros", weights(num_bits=8), "weight_packed has shape .* the config implies"),
         ("ct_w4a16_zeros", weights(group_size=64), "weight_scale has shape .* the config implies"),
-        ("ct_w4a16_zeros", weights(**FLOAT8), "packed by compressed-tensors, but no config"),
+        (
+            "ct_w4a16_zeros",
+            weights(**FLOAT8, symmetric=True),
+            "packed by compressed-tensors, but no config",
+        ),
         ("ct_w4a16_zeros", online_rotation(), "R4 has the location 'input'"),
         (
             "gptq_v2_int8",

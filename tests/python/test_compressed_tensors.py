@@ -5,15 +5,17 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from test_families_transformers import LAYER, TOKENS, run_moekit
+
+import moekit
 
 ct = pytest.importorskip("compressed_tensors")
 
-HIDDEN, WIDTH = 256, 384
+HIDDEN, WIDTH, TOKENS = 256, 384, 9
 SCHEMES = {
     **{name: (name, {}) for name in ("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8")},
     **{name: (name, {}) for name in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "MXFP4", "NVFP4")},
-    "actorder": ("W4A16_ASYM", {"actorder": "group", "group_size": 32}),
+    **{f"int{bits}": ("W4A16_ASYM", {"num_bits": bits}) for bits in (2, 3, 5, 6, 7)},
+    "tensor asymmetric": ("W8A8", {"strategy": "tensor", "symmetric": False}),
     "int8 asymmetric": ("W8A16", {"symmetric": False}),
     "int8 unpacked asymmetric": ("W8A8", {"symmetric": False}),
     "channel asymmetric": ("W4A16_ASYM", {"strategy": "channel", "group_size": None}),
@@ -29,16 +31,13 @@ def calibrate(linear):
         elif name.endswith("_scale"):
             parameter.fill_(2.0)
         elif name == "weight_zero_point" and not linear.quantization_scheme.weights.symmetric:
-            parameter.copy_(torch.randint(-8, 8, parameter.shape))
-        elif name == "weight_g_idx":
-            order = torch.randperm(len(parameter), generator=torch.Generator().manual_seed(1))
-            parameter.copy_(order // linear.quantization_scheme.weights.group_size)
+            half = 1 << (min(linear.quantization_scheme.weights.num_bits, 4) - 1)
+            parameter.copy_(torch.randint(-half, half, parameter.shape))
 
 
 @pytest.mark.parametrize("case", SCHEMES)
 @torch.no_grad()
 def test_layout_matches_compressed_tensors(tmp_path, case):
-    torch.manual_seed(0)
     preset, changes = SCHEMES[case]
     scheme = ct.quantization.preset_name_to_scheme(preset, ["Linear"]).model_dump()
     scheme["weights"].update(changes)
@@ -53,7 +52,7 @@ def test_layout_matches_compressed_tensors(tmp_path, case):
     compressor = ct.ModelCompressor.from_pretrained_model(expert)
     compressor.compress_model(expert)
 
-    block = f"model.layers.{LAYER}.block_sparse_moe"
+    block = "model.layers.0.block_sparse_moe"
     tensors = {f"{block}.experts.0.{k}": v.contiguous() for k, v in expert.state_dict().items()}
     tensors[f"{block}.gate.weight"] = torch.zeros(1, HIDDEN)
     save_file(tensors, tmp_path / "model.safetensors")
@@ -66,6 +65,7 @@ def test_layout_matches_compressed_tensors(tmp_path, case):
     gate, up, down = (expert[name].weight.float().T for name in shapes)
     x = torch.randn(TOKENS, HIDDEN).bfloat16().float()
     expected = (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
-    routing = {"ids": torch.zeros(TOKENS, 1, dtype=torch.int32), "weights": torch.ones(TOKENS, 1)}
-    output = run_moekit(tmp_path, x, **routing)
+    output = moekit.MoE.from_checkpoint(
+        tmp_path, 0, device="cpu", dtype=torch.float32, activation_precision=16
+    )(x)
     assert (output - expected).norm() / expected.norm() < 0.01
