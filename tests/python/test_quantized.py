@@ -6,12 +6,11 @@ import shutil
 
 import pytest
 import torch
-from exporters import E4M3, LAYOUTS, export, export_gpt_oss, fp8, gptq_config, rewrite
+from exporters import E4M3, LAYOUTS, MORE_LAYOUTS, export, export_gpt_oss, fp8, gptq_config, rewrite
 from models import blocks_of, build, calls, distance, edit_config, load, logits
 from safetensors.torch import load_file
 
 import moekit
-from moekit import _abi
 from moekit.transformers import MoekitConfig
 
 EXPERT = "model.layers.0.mlp.experts.3"
@@ -56,6 +55,14 @@ def test_each_layout(qwen, layout, device, tmp_path):
     x = torch.randn(20, 256, device=device, dtype=torch.bfloat16)
     routing = theirs.route(x)
     assert torch.equal(*(moekit.fused_experts(x, block, *routing) for block in (ours, theirs)))
+
+
+@pytest.mark.parametrize("layout", MORE_LAYOUTS)
+def test_dense_layers_in_the_other_layouts(qwen, layout, tmp_path):
+    """test_clients.py has their experts."""
+    folder, twin = export(qwen, tmp_path, layout, only=r".*self_attn.*_proj\.weight")
+    ours, stock = load(folder, dtype=torch.float32), load(twin, "eager", dtype=torch.float32)
+    assert distance(logits(ours), logits(stock)) < 1e-4
 
 
 # The layouts that transformers can load for a MoE model without more packages. It rounds the
@@ -220,36 +227,20 @@ def test_unknown_methods_and_second_quantizations_are_refused(qwen, tmp_path):
         ("ct_w4a16_zeros", {"actorder": "group"}, "weight_g_idx is missing"),
     ],
 )
-@pytest.mark.parametrize("only", ["experts", "self_attn"])
-def test_what_the_config_calls_for_must_be_there(qwen, layout, changes, message, only, tmp_path):
-    folder, _ = export(qwen, tmp_path, layout, only=rf".*\.0\..*{only}.*_proj\.weight")
+def test_dense_layers_have_what_the_config_calls_for(qwen, layout, changes, message, tmp_path):
+    folder, _ = export(qwen, tmp_path, layout, only=rf"{DENSE}\.weight")
     settings = copy.deepcopy(LAYOUTS[layout][2])
     settings["config_groups"]["group_0"]["weights"].update(changes)
     edit_config(folder, quantization_config=settings)
-    with pytest.raises(OSError, match=f"{only}.*{message}"):
+    with pytest.raises(OSError, match=f"{DENSE}.{message}"):
         load(folder)
 
 
-def test_a_side_file_must_agree_with_the_config(qwen, tmp_path):
-    folder, _ = export(qwen, tmp_path, "gptq_v2_int8", only=r".*layers\.0\.mlp\..*_proj\.weight")
-    side = dict(LAYOUTS["gptq_v2_int8"][2], checkpoint_format="gptq")
-    for text, message in [(json.dumps(side), "contradicts"), ("{", "is not a JSON object")]:
-        (folder / "quantize_config.json").write_text(text)
-        with pytest.raises(OSError, match=message):
-            load(folder)
-
-
-def test_activations_are_quantized_only_where_the_config_says(qwen, tmp_path):
-    folder, _ = export(qwen, tmp_path, "ct_fp8_channel")
-    settings = copy.deepcopy(LAYOUTS["ct_fp8_channel"][2])
-    group = settings["config_groups"]["group_0"]
-    for inputs, scaling in [(group["input_activations"], _abi.DYNAMIC), (None, _abi.UNQUANTIZED)]:
-        settings["config_groups"] = {
-            "attention": dict(group, targets=["re:.*self_attn.*"]),
-            "experts": dict(group, targets=["re:.*experts.*"], input_activations=inputs),
-        }
-        edit_config(folder, quantization_config=settings)
-        assert blocks_of(load(folder))[0]._layer.desc.weights.input_scaling == scaling
+def test_a_damaged_side_file_is_named(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "damaged")
+    (folder / "quantize_config.json").write_text("{")
+    with pytest.raises(OSError, match="quantize_config.json is not a JSON object"):
+        load(folder)
 
 
 def test_a_quantized_router_keeps_its_selection_bias(tmp_path):

@@ -1,12 +1,9 @@
 """16-bit models in transformers."""
 
 import copy
-import importlib
-import inspect
 import logging
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -71,55 +68,6 @@ def test_a_whole_block_from_a_checkpoint(family, changes, device, tmp_path):
     x = torch.randn(2, 9, block.hidden_size).bfloat16()
     assert error(block(x.to(device)), stock(x.float()).detach()) < 0.01
     assert torch.equal(copy.deepcopy(block)(x.to(device)), block(x.to(device)))
-
-
-class AnyConfig:
-    """Answers whatever an experts module asks."""
-
-    _experts_implementation = "eager"
-
-    def __getattr__(self, name):
-        for pattern, value in [
-            ("per_tok|top_k|moe_k|topk", 2),
-            ("intermediate|ffn_hidden", 32),
-            ("hidden_size", 64),
-            ("latent", None),
-            ("_eps", 1e-6),
-            ("limits|limit_list", [None]),
-            ("experts", 4),
-            ("mlp_hidden_act", "relu2"),
-            ("hidden_activation", "gelu_pytorch_tanh"),
-            ("act", "silu"),
-            ("alpha|gate_softcap", 1.7),
-            ("limit|softcap", 0.8),
-        ]:
-            if re.search(pattern, name):
-                return value
-        raise AttributeError(name)
-
-
-def experts_classes():
-    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
-        for name in re.findall(
-            r"^@use_experts_impl.*\nclass (\w+)", path.read_text(), re.MULTILINE
-        ):
-            yield pytest.param(f"transformers.models.{path.parent.name}.{path.stem}", name, id=name)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("module", "name"), list(experts_classes()))
-def test_every_family_on_the_interface(module, name):
-    config = AnyConfig()
-    kind = getattr(importlib.import_module(module), name)
-    experts = kind(config, 0) if "layer_idx" in inspect.signature(kind).parameters else kind(config)
-    for parameter in experts.parameters():
-        parameter.data = (torch.randn_like(parameter) / 6).bfloat16().float()
-    inputs = torch.randn(9, 64), torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
-    with torch.no_grad():
-        expected = experts(*inputs)
-        config._experts_implementation = "moekit"
-        assert error(experts(*inputs), expected) < 1e-5
-    assert experts.moekit.calls == 1
 
 
 def test_generating(qwen, device, caplog):

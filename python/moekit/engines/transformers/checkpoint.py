@@ -28,7 +28,9 @@ _ROLES = {
 }
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 # Stacked experts that are a parameter and no module, so that their other parts follow a "_".
-_BARE = re.compile(r"(.*\.experts\.(?:(?:gate_up|gate|up|down)_proj|w(?:13|2)_weight))(?:_(\w+))?")
+_BARE = re.compile(
+    r"(.*\.(?:experts|feed_forward)\.(?:(?:gate_up|gate|up|down)_proj|w(?:13|2)_weight))(?:_(\w+))?"
+)
 # The conversions of experts whose effect is known here.
 _KNOWN = {"MergeModulelist", "Concatenate", "Transpose", "Interleave"}
 
@@ -104,15 +106,17 @@ class Sorted:
         self.modules = _modules(slices)
         # For each host: a module's name, its expert or None for a stack of all, and its role.
         found: dict[str, list[tuple[str, int | None, str]]] = collections.defaultdict(list)
-        host_of = functools.cache(self._host_of)
+        hosts_of = functools.cache(self._hosts_of)
         for name, keys in self.modules.items():
             one = _ONE_EXPERT.fullmatch(name)
-            if one and one[3] in _ROLES and (host := host_of(one[1])):
-                found[host].append((name, int(one[2]), _ROLES[one[3]]))
+            if one and one[3] in _ROLES and (sharers := hosts_of(one[1])):
+                count = len(hosts[sharers[0]].down_proj)
+                turn = min(int(one[2]) // count, len(sharers) - 1)
+                found[sharers[turn]].append((name, int(one[2]) - turn * count, _ROLES[one[3]]))
             elif place := names.place(keys.get("weight", f"{name}.weight")) or names.place(name):
                 self._sort(name, place, found)
         for host, members in found.items():
-            if not all(self._is_ordinary(*member) for member in members):
+            if not all(self._is_ordinary(module) for module, _, _ in members):
                 self._collect(host, members)
         for key, part in self.state.items():
             self._refuse_codes(key, part)
@@ -127,12 +131,17 @@ class Sorted:
                     f"{key} is {part.get_dtype()}, and moekit cannot tell how it is quantized"
                 )
 
-    def _host_of(self, prefix: str) -> str:
+    def _hosts_of(self, prefix: str) -> list[str]:
+        """Those whose experts are numbered under `prefix`. ERNIE-VL's text and image ones share it."""
         place = self.names.place(f"{prefix}.{DOWN}", converting=False)
-        host = place.name.rpartition(".")[0] if place else ""
-        return host if host in self.hosts else ""
+        place = place or self.names.place(f"{prefix}.0.{DOWN}.weight")
+        if place is None:
+            return []
+        targets = getattr(place.converter, "target_patterns", [""])
+        names = (place.name.replace(targets[0], target).rpartition(".")[0] for target in targets)
+        return [name for name in names if name in self.hosts]
 
-    def _is_ordinary(self, name: str, e: int | None, role: str) -> bool:
+    def _is_ordinary(self, name: str) -> bool:
         """Whether transformers can load all of the module."""
         keys = self.modules[name]
         return all(
@@ -144,12 +153,17 @@ class Sorted:
     def _sort(self, name: str, place: Place, found: dict[str, list[Any]]) -> None:
         host, _, role = place.name.rpartition(".")
         if host not in self.hosts:
-            return self._expand(name, place)
-        steps = _steps(place)
-        if steps <= _KNOWN and role in (GATE_UP, UP, DOWN) and not _ONE_EXPERT.fullmatch(name):
+            self._expand(name, place)
+            return
+        keys, steps = self.modules[name], _steps(place)
+        strange = keys.keys() - set(PARTS)
+        if _dequantizes(place) and strange and all(map(self.names.place, keys.values())):
+            return
+        known = all(step in _KNOWN or "Dequantize" in step for step in steps)
+        if known and role in (GATE_UP, UP, DOWN) and not _ONE_EXPERT.fullmatch(name):
             role = (GATE, UP)[place.source] if "Concatenate" in steps else role
             found[host].append((name, None, role))
-        elif not self._is_ordinary(name, None, role) and not _dequantizes(place):
+        elif not self._is_ordinary(name):
             raise NotImplementedError(
                 f"{name} is quantized, and moekit cannot follow how "
                 f"{type(self.hosts[host]).__name__} rearranges it"

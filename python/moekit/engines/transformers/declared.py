@@ -67,7 +67,8 @@ def bytes_per_weight(
     settings: Mapping[str, Any], files: Any, hosts: Mapping[str, Any], options: Mapping[str, Any]
 ) -> dict[str, float]:
     """For device_map="auto": how much each host's packed weights will take."""
-    sizes, size = {}, ctypes.c_size_t()
+    sizes: dict[str, float] = {}
+    size = ctypes.c_size_t()
     # A side file may be yet to be fetched. Loading says what is wrong, if anything then is.
     with contextlib.suppress(OSError, ValueError, NotImplementedError):
         beside = _quantization(settings, lambda name: files and Path(files[0]).with_name(name))

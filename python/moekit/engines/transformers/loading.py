@@ -84,6 +84,8 @@ class Loader(HfQuantizer):
         self.hosts: dict[str, Any] = {}
         self.arrived: dict[str, dict[str, Tensor]] = {}
         self.layers: dict[str, Layer] = {}
+        self.twins: dict[str, str] = {}
+        """For a host whose weights are tied to another's, that one."""
         self.parameters: dict[str, dict[str, Tensor]] = {}
         self.failure: Exception | None = None
         self.expanded = 0
@@ -165,8 +167,10 @@ class Loader(HfQuantizer):
                     self.layers[name].load_dummy(seed)
                 elif name in stored:
                     self.layers[name] = self._pack_stored(host, devices[name], stored[name])
-                elif name not in self.layers:
-                    raise ValueError(f"the checkpoint lacks weights of {name}")
+            for name in self.hosts.keys() - self.layers.keys():
+                self.twins[name] = next((n for n in _tied(model, name) if n in self.layers), "")
+        if lacking := [name for name, twin in self.twins.items() if not twin]:
+            raise ValueError(f"the checkpoint lacks weights of {min(lacking)}")
         for name, host in self.hosts.items():
             self.parameters[name] = dict(host.named_parameters(recurse=False))
             result[0].missing_keys -= {f"{name}.{key}" for key in self.parameters[name]}
@@ -191,10 +195,12 @@ class Loader(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         # Only now, because a block refuses the state_dict that loading asks for.
         for name, layer in self.layers.items():
-            attach(self.hosts[name], layer, self.parameters.pop(name))
+            attach(self.hosts[name], layer, self.parameters[name])
+        for name, twin in self.twins.items():
+            attach(self.hosts[name], self.layers[twin], self.hosts[twin]._parameters)
         remark = f"{self.expanded} quantized dense layers were expanded to {model.dtype}"
         announce(self.layers.values(), remark if self.expanded else "")
-        self.hosts, self.layers = {}, {}
+        self.hosts, self.layers, self.parameters = {}, {}, {}
         # A config is also the recipe for new models, which have yet to be packed.
         del model.config.quantization_config
         return model
@@ -211,6 +217,13 @@ def required_hosts(model: Any) -> dict[str, Any]:
             "moekit's experts work neither with FSDP nor in a sharded Llama 4"
         )
     return hosts
+
+
+def _tied(model: Any, name: str) -> list[str]:
+    """The hosts that share weights with this one, as DiffusionGemma's encoder and decoder do."""
+    own = f"{name}.down_proj"
+    pairs = [pair for pair in model.all_tied_weights_keys.items() if own in pair]
+    return [key.removesuffix(".down_proj") for pair in pairs for key in pair]
 
 
 def _leave_empty(host: Any, device: torch.device) -> None:

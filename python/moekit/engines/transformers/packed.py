@@ -36,6 +36,8 @@ class Placeholder(Parameter):
 
     @classmethod
     def like(cls, old: Tensor, device: torch.device) -> "Placeholder":
+        if isinstance(old, cls):
+            return old
         # The first forward pass may pack, in inference mode.
         with torch.inference_mode(False):
             one = torch.zeros((), dtype=old.dtype, device=device)
@@ -65,7 +67,8 @@ class Placeholder(Parameter):
         return f"Parameter of {list(self.shape)}, packed for moekit"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placeholder":
-        return self.like(self, self.device)
+        meta = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        return self.like(meta.requires_grad_(self.requires_grad), self.device)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         refuse_to_save()
@@ -125,7 +128,7 @@ def attach(host: Any, layer: Layer, olds: Mapping[str, Any]) -> None:
         block.sharding = Parameter(sharded, requires_grad=False)
     host._parameters = _Fixed({n: Placeholder.like(old, layer.device) for n, old in olds.items()})
     host.register_load_state_dict_pre_hook(_check_state)
-    host.__class__ = _packed_class(type(host))
+    host.__class__ = _packed_class(host.__class__)
     # Last, because other threads take the block to mean that all this is done.
     host.moekit = block
 

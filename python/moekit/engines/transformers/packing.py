@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -48,9 +48,13 @@ def _check(name: str, host: Any, options: Mapping[str, Any]) -> None:
                 narrowed(matrix)
 
 
-def _pack(host: Any, options: Mapping[str, Any]) -> Layer:
+def _pack(host: Any, others: Iterable[Any], options: Mapping[str, Any]) -> Layer:
+    """Those of `others` whose weights are tied to the host's share its layer."""
+    own = list(map(id, host._parameters.values()))
+    twins = [o for o in others if o is not host and list(map(id, o._parameters.values())) == own]
     layer = pack_tensors(host, _local_tensors(host), options)
-    attach(host, layer, dict(host.named_parameters(recurse=False)))
+    for sharer in (host, *twins):
+        attach(sharer, layer, host._parameters)
     if layer.gpu >= 0:
         # The old weights' blocks are too small for the next layer, and would pile up in the cache.
         torch.cuda.empty_cache()
@@ -77,7 +81,8 @@ def pack_hosts(hosts: Mapping[str, Any], options: Mapping[str, Any] | None) -> l
         layers: list[Layer] = []
         try:
             for host in waiting.values():
-                layers.append(_pack(host, options))
+                if not hasattr(host, NAME):
+                    layers.append(_pack(host, waiting.values(), options))
         finally:
             for host in waiting.values():
                 if layers and not hasattr(host, NAME):
