@@ -3,6 +3,7 @@
  * match may have reached as one bit, with no backtracking and no allocation. */
 #include "quantization/schemes/pattern.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -209,9 +210,29 @@ static bits alternatives(match *m, bits from) {
     return to;
 }
 
+/* Whether the name lacks the regex's first run of literal characters, in a regex that is a plain
+ * sequence. That rules out most of a long list at little cost. */
+static bool lacks_literal(const char *regex, const char *name) {
+    char literal[MOE_MODULE_NAME_BYTES];
+    size_t length = 0;
+    const char *at = regex + (regex[0] == '.' && regex[1] == '*' ? 2 : regex[0] == '^');
+    for (; length + 1 < sizeof literal; at++) {
+        if (at[0] == '\\' && at[1] == '.')
+            at++;
+        else if (!isalnum((unsigned char)*at) && *at != '_')
+            break;
+        literal[length++] = *at;
+    }
+    /* A quantifier may make the last character optional. */
+    literal[length - (length && *at && strchr("*?{", *at))] = 0;
+    return !strstr(name, literal) && !strchr(at, '|');
+}
+
 static bool regex_matches(moe_matcher *matcher, const char *regex, const char *name,
                           bool anywhere) {
     match m = {matcher, name, regex, 0};
+    if (lacks_literal(regex, name))
+        return false;
     const bool matched = alternatives(&m, anywhere ? everywhere(&m) : bit(0)) != 0;
     matcher->failed |= *m.next != 0;
     return matched && !matcher->failed;
@@ -231,14 +252,19 @@ static bool spans_components(moe_matcher *matcher, const char *glob, const char 
     return reached & boundaries && !matcher->failed;
 }
 
+static bool glob_matches(const char *glob, const char *name) {
+    for (; *glob != '*' && *glob != '?' && *glob != '['; glob++, name++)
+        if (!*glob || *glob != *name)
+            return *glob == *name;
+    return fnmatch(glob, name, FNM_NOESCAPE) == 0;
+}
+
 /* A config may list tens of thousands of plain names, so those never reach the slow matchers. */
 bool moe_pattern_matches(moe_matcher *matcher, moe_pattern_kind kind, const char *pattern,
                          const char *name) {
     switch (kind) {
     case MOE_EXACT: return strcmp(pattern, name) == 0;
-    case MOE_GLOB:
-        return strpbrk(pattern, "*?[") ? fnmatch(pattern, name, FNM_NOESCAPE) == 0
-                                       : strcmp(pattern, name) == 0;
+    case MOE_GLOB: return glob_matches(pattern, name);
     case MOE_COMPONENTS:
         return (strchr(pattern, '*') || strstr(name, pattern)) &&
                spans_components(matcher, pattern, name);
