@@ -52,8 +52,8 @@ static void any_two_integer_forms_share_a_layer(void **state) {
                 : "{'quant_method': 'gptq', 'meta': {'quantizer': 'gptqmodel:7'}, %s, 'dynamic': "
                   "{'+:.*%s': {%s}}}",
             text[0], modules, text[1]);
-        exported_block b =
-            block_export((block_plan){&forms[0], &forms[0], 160, 96, .odd = &forms[1], modules});
+        exported_block b = block_export(
+            (block_plan){&forms[0], &forms[0], 160, i % 5 ? 96 : 336, .odd = &forms[1], modules});
         block_declare(&b, settings);
         const moe_encoding e = assert_exact(&b).weights;
         assert_int_equal(e.format, moe_max(forms[0].encoding.format, forms[1].encoding.format));

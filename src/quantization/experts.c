@@ -131,7 +131,7 @@ moe_status moe_layer_set_stored(moe_layer *layer, int32_t expert, const moe_stor
     moe_matrix m[MOE_MATRICES];
     moe_status status = moe_check_stored(import.bank, stored);
     for (int i = gate ? MOE_GATE : MOE_UP; i < MOE_MATRICES && status == MOE_OK; i++)
-        status = moe_widen(&import, stored[i], &m[i]);
+        status = moe_widen(&import, i, stored[i], &m[i]);
     if (status == MOE_OK && gate)
         m[MOE_GATE].group_index = m[MOE_UP].group_index =
             m[has_narrower_groups(up, gate) ? MOE_UP : MOE_GATE].group_index;

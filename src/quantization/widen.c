@@ -13,53 +13,89 @@ static moe_status inexact(const moe_grid *from, const moe_grid *to) {
         from->stored->matrix.name, to->format.name);
 }
 
-/* Each of these fills stored row n of `to`, and says whether it could. */
-static bool widen_integers(const moe_grid *from, const moe_grid *to, int32_t n) {
-    const moe_fields source = from->codes, target = to->codes;
+/* `count` copies of `field`, `step` bits apart. */
+static uint64_t repeated(uint64_t field, int step, int count) {
+    return count ? repeated(field, step, count - 1) << step | field : 0;
+}
+
+/* Widens whole runs of columns from k on, eight codes to a 64-bit word, and returns where it
+ * stopped. Three steps move halves, then quarters, then single codes to their wider places. */
+static int32_t widen_integer_runs(const moe_grid *from, const moe_grid *to, int32_t n, int32_t k,
+                                  int32_t end) {
+    enum { RUN = 128 };
+    const int narrow = from->codes.bits, wide = to->codes.bits;
+    const uint64_t masks[] = {(1ULL << 4 * narrow) - 1,
+                              repeated((1ULL << 2 * narrow) - 1, 4 * wide, 2),
+                              repeated((1ULL << narrow) - 1, 2 * wide, 4)};
+    const uint64_t halves = repeated(1ULL << (narrow - 1), wide, 8),
+                   signs = from->stored->signed_codes ? halves : 0;
+    const uint64_t offsets = repeated(1ULL << (wide - 1), wide, 8) - halves;
+    for (; k + RUN <= end; k += RUN) {
+        uint8_t source[RUN + 8] = {0}, target[RUN + 8];
+        for (int byte = 0; byte < RUN / 8 * narrow; byte += 4)
+            memcpy(source + byte, moe_field_byte(&from->codes, n, (int64_t)k / 8 * narrow + byte),
+                   4);
+        for (ptrdiff_t i = 0; i < RUN / 8; i++) {
+            uint64_t x = 0;
+            memcpy(&x, source + i * narrow, sizeof x);
+            x = (x & masks[0]) | (x >> 4 * narrow & masks[0]) << 4 * wide;
+            x = (x & masks[1]) | (x >> 2 * narrow & masks[1]) << 2 * wide;
+            x = (x & masks[2]) | (x >> narrow & masks[2]) << wide;
+            x = (x ^ signs) + offsets;
+            memcpy(target + i * wide, &x, sizeof x);
+        }
+        memcpy(moe_field_byte(&to->codes, n, (int64_t)k / 8 * wide), target,
+               (size_t)RUN / 8 * (size_t)wide);
+    }
+    return k;
+}
+
+/* These fill columns k to `end` of stored row n, and say whether every value fits. */
+static bool widen_integers(const moe_grid *from, const moe_grid *to, int32_t n, int32_t k,
+                           int32_t end) {
     const int32_t half = 1 << (from->format.bits - 1), middle = 1 << (to->format.bits - 1);
-    const bool is_signed = from->stored->signed_codes;
     bool fits = true;
-    for (int32_t k = 0, cols = from->stored->cols; k < cols; k++) {
-        const int32_t code = moe_centred(moe_field(&source, n, k), source.bits, is_signed);
+    if (!from->codes.by_columns && from->codes.bits == from->format.bits)
+        k = widen_integer_runs(from, to, n, k, end);
+    for (; k < end; k++) {
+        const int32_t code = moe_centred(moe_field(&from->codes, n, k), from->codes.bits,
+                                         from->stored->signed_codes);
         fits &= code >= -half && code < half;
-        put_field(&target, n, k, (uint32_t)(code + middle));
+        put_field(&to->codes, n, k, (uint32_t)(code + middle));
     }
     return fits;
 }
 
-static bool widen_e2m1(const moe_grid *from, const moe_grid *to, int32_t n) {
-    for (int32_t k = 0; k < from->stored->cols; k++)
-        put_field(&to->codes, n, k,
-                  moe_e4m3_encode(moe_e2m1_decode(moe_field(&from->codes, n, k))));
-    return true;
-}
-
-static bool widen_to_bf16(const moe_grid *from, const moe_grid *to, int32_t n) {
+/* From an MX format: to E4M3 under the same scales, or to BF16 with the scales applied. */
+static bool widen_floats(const moe_grid *from, const moe_grid *to, int32_t n, int32_t k,
+                         int32_t end) {
     uint8_t *line = moe_field_byte(&to->codes, n, 0);
     bool exact = true;
     float scale = 0.0f;
-    for (int32_t k = 0; k < from->stored->cols; k++) {
-        if (k % from->format.scale_cols == 0)
-            scale = moe_grid_scale(from, n, moe_grid_group(from, k));
-        const float weight =
-            moe_code_value(from->format.element, moe_field(&from->codes, n, k), 0) * scale;
-        exact &= isfinite(weight) && moe_round_to(MOE_BF16, weight) == weight;
-        moe_store_float(line, MOE_BF16, k, weight);
+    for (; k < end; k++) {
+        const float value = moe_code_value(from->format.element, moe_field(&from->codes, n, k), 0);
+        if (to->format.bits == 8) {
+            line[k] = moe_e4m3_encode(value);
+            continue;
+        }
+        scale = k % 32 ? scale : moe_grid_scale(from, n, moe_grid_group(from, k));
+        exact &= isfinite(value * scale) && moe_round_to(MOE_BF16, value * scale) == value * scale;
+        moe_store_float(line, MOE_BF16, k, value * scale);
     }
     return exact;
 }
 
-static moe_status widen_codes(const moe_grid *from, const moe_grid *to) {
+/* Only this rank's window is widened, unless act-order may bring any code into it. */
+static moe_status widen_codes(const moe_grid *from, const moe_grid *to, moe_view window) {
     const moe_stored *s = from->stored;
-    bool (*const widen_row)(const moe_grid *, const moe_grid *, int32_t) =
-        to->format.element == MOE_ELEMENT_INT ? widen_integers
-        : to->format.bits == 8                ? widen_e2m1
-                                              : widen_to_bf16;
-    const int32_t rows = moe_stored_rows(s);
+    if (to->stored->encoding.act_order)
+        window = (moe_view){.rows = window.stored_rows, .cols = window.stored_cols};
     int exact = 1;
 #pragma omp parallel for reduction(& : exact)
-    for (int32_t n = 0; n < rows; n++)
-        exact &= widen_row(from, to, s->matrix.first_row + n * s->matrix.row_step);
+    for (int32_t n = window.first_row; n < window.first_row + window.rows; n++)
+        exact &= (to->format.element == MOE_ELEMENT_INT ? widen_integers : widen_floats)(
+            from, to, s->matrix.first_row + n * s->matrix.row_step, window.first_col / 32 * 32,
+            window.first_col + window.cols);
     for (size_t i = 0; !exact && s->byte_codes && i < from->codes.size; i++)
         MOE_TRY(
             moe_check_code(s->matrix.name, ((const int8_t *)s->matrix.data)[i], from->format.bits));
@@ -146,7 +182,7 @@ static rewrites plan(const moe_stored *s, moe_stored *wide) {
     return r;
 }
 
-moe_status moe_widen(moe_import *import, const moe_stored *stored, moe_matrix *matrix) {
+moe_status moe_widen(moe_import *import, int role, const moe_stored *stored, moe_matrix *matrix) {
     *matrix = stored->matrix;
     if (import->bank->encoding.quantize)
         return MOE_OK;
@@ -162,7 +198,7 @@ moe_status moe_widen(moe_import *import, const moe_stored *stored, moe_matrix *m
     if (r.codes) {
         MOE_TRY(moe_import_allocate(import, to.codes.size, &block));
         wide.matrix.data = to.codes.bytes = block;
-        MOE_TRY(widen_codes(&from, &to));
+        MOE_TRY(widen_codes(&from, &to, moe_view_window(import->bank, role)));
     }
     if (r.scales) {
         MOE_TRY(moe_import_allocate(
