@@ -128,7 +128,7 @@ static void routed_experts_may_have_a_format_of_their_own(void **state) {
         const exporter *routed;
         const char *shared, *settings;
     } cases[] = {
-        {&nibbles, "fp8 block", "{'quant_method': 'w4afp8'}"},
+        {&nibbles, "fp8 block", "{'quant_method': 'w4afp8', 'activation_scheme': 'static'}"},
         {exporter_named("quark mxfp4"), "fp8 block",
          "{'quant_method': 'fp8', 'weight_block_size': [128, 128], 'store_dtype': 'mxfp4'}"},
         {exporter_named("quark mxfp4"), "fp8 small blocks",
@@ -142,7 +142,6 @@ static void routed_experts_may_have_a_format_of_their_own(void **state) {
         const exporter *shared = exporter_named(cases[i].shared);
         exported_block b = block_export((block_plan){cases[i].routed, shared, 272, .width = 160});
         block_declare(&b, cases[i].settings);
-        files_add(&b.files, "F32", SHAPE(1), BLOCK_PREFIX "experts.0.w1.input_scale");
         moe_desc declared;
         files_write(&b.files, 0);
         ASSERT_OK(describe_model(b.files.folder.text, &(int32_t){0}, &declared));
@@ -152,6 +151,15 @@ static void routed_experts_may_have_a_format_of_their_own(void **state) {
         assert_memory_equal(&declared.weights, &desc.weights, sizeof desc.weights);
         assert_memory_equal(&declared.shared_weights, &desc.shared_weights, sizeof desc.weights);
     }
+}
+
+static void input_scales_may_be_spelled_otherwise_than_weights(void **state) {
+    (void)state;
+    exported_block b =
+        block_export((block_plan){exporter_named("int8 block"), .model_type = "mixtral"});
+    for (int i = 1; i <= 3; i++)
+        files_add(&b.files, "F32", SHAPE(1), BLOCK_PREFIX "experts.0.w%d.input_scale", i);
+    assert_exact(&b);
 }
 
 static void scales_may_have_axes_of_size_one(void **state) {
@@ -251,6 +259,7 @@ int main(void) {
         cmocka_unit_test(gate_and_up_may_cut_one_order_into_other_groups),
         cmocka_unit_test(floats_widen_where_that_is_exact),
         cmocka_unit_test(routed_experts_may_have_a_format_of_their_own),
+        cmocka_unit_test(input_scales_may_be_spelled_otherwise_than_weights),
         cmocka_unit_test(scales_may_have_axes_of_size_one),
         cmocka_unit_test(a_quantized_router_routes_as_its_values_do),
         cmocka_unit_test(storage_gives_both_forms_and_their_bytes),

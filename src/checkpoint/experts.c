@@ -20,6 +20,9 @@ static int count_spelled(const moe_inventory *inventory, const char *prefix,
         char key[MOE_KEY_BYTES];
         (void)snprintf(key, sizeof key, "%s%s", prefix, moe_spellings[spelling][i]);
         count += moe_inventory_first(inventory, key) != NULL;
+        /* Weights count for more: W4AFP8 calls its input scales w1 to w3 in any family. */
+        (void)snprintf(key, sizeof key, "%s%s.weight", prefix, moe_spellings[spelling][i]);
+        count += moe_inventory_first(inventory, key) != NULL;
     }
     return count;
 }

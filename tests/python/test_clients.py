@@ -113,6 +113,23 @@ def test_each_layout_gives_its_values_to_every_client(exported, layout):
     assert (result["output"] - expected).norm() / expected.norm() < 0.005
 
 
+def test_explain_gives_the_stored_and_the_widened_form(exported):
+    folder, _ = exported("gptq_int2")
+    command = [COMMAND, "explain", folder, "--arch", "cpu"]
+    tensors = load_file(folder / "model.safetensors").items()
+    codes, scales = (
+        sum(t.nbytes for name, t in tensors if ".experts." in name and name.endswith(ending))
+        for ending in ("qweight", "scales")
+    )
+    assert json.loads(subprocess.check_output([*command, "--json"]))["storage"]["experts"] == {
+        "stored_as": "int2 in groups of 32",
+        "stored_bytes": codes + scales,
+        "widened_to": "int4 in groups of 32",
+        "widened_bytes": 2 * codes + scales,
+    }
+    assert b"stored as int2 in groups of 32 in 0.1 MB" in subprocess.check_output(command)
+
+
 def model(**changes):
     return lambda config, **_: config.update(changes)
 

@@ -73,6 +73,7 @@ void moe_declare_w4afp8(moe_declaration *d) {
         moe_declare_integers(d, "bits", "4", "group_size");
     } else {
         read_fp8(d);
+        d->scheme.encoding.input_scaling = MOE_INPUT_DYNAMIC;
         d->scheme.encoding.format =
             d->scheme.scale_rows ? d->scheme.encoding.format : MOE_FORMAT_FP8_BLOCK;
     }
