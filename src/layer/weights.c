@@ -25,6 +25,8 @@ static moe_status stage(stager *s, const void **array, size_t first, size_t end)
 static moe_status stage_view(stager *s, moe_view *view) {
     const moe_view_sizes sizes = moe_view_stored_sizes(view);
     const moe_byte_range data = moe_view_data_range(view);
+    if (data.first && s->arena.base)
+        view->data_row = moe_view_stored_row(view, 0);
     MOE_TRY(stage(s, &view->data, data.first, data.end));
     MOE_TRY(stage(s, &view->scales, 0, sizes.scales));
     MOE_TRY(stage(s, &view->zeros, 0, sizes.zeros));
