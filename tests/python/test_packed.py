@@ -64,6 +64,9 @@ def test_experts_cannot_be_edited_or_read(model):
         lambda: new.copy_(down),
         lambda: down.norm(),
         lambda: down.mT,
+        lambda: down.type(torch.float32),
+        lambda: down.set_(new),
+        lambda: Parameter(down),
         lambda: parametrize.register_parametrization(experts, "down_proj", torch.nn.ReLU()),
         lambda: torch.func.functional_call(
             model, {"model.layers.1.mlp.experts.down_proj": new}, (TOKENS,)

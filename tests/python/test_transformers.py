@@ -111,6 +111,17 @@ def test_switching_and_compiling(device):
         model.set_experts_implementation("eager")
     logits(model)
     assert calls(model) == [2, 2]
+    # With gradients enabled, the compiler also looks at the placeholders.
+    model.model.embed_tokens.requires_grad_(False)
+    compiled(TOKENS.to(device), use_cache=False)
+    model.requires_grad_(False)
+    compiled(TOKENS.to(device), use_cache=False)
+    assert calls(model) == [4, 4]
+    experts = model.model.layers[1].mlp.experts.requires_grad_(True)
+    with pytest.raises(Exception, match="require gradients"):
+        compiled(TOKENS.to(device), use_cache=False)
+    with pytest.raises(RuntimeError, match="packed for moekit"):
+        torch.compile(lambda: experts.down_proj.sum(), backend="eager")()
 
 
 @torch.no_grad()
@@ -237,6 +248,22 @@ def test_top_k_is_what_transformers_makes_of_the_keys(family, keys, tmp_path):
     model, stock = (load(tmp_path, name, dtype=torch.float32) for name in ("moekit", "eager"))
     assert distance(logits(model), logits(stock)) < 1e-4 < distance(before, logits(stock))
     assert calls(model) == [1, 1]
+
+
+def test_experts_are_not_made_up_while_packing_waits(qwen, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    tensors = load_file(qwen / "model.safetensors")
+    fewer = {name: tensor for name, tensor in tensors.items() if "1.mlp.experts" not in name}
+    with pytest.raises(ValueError, match="lacks weights of model.layers.1.mlp.experts"):
+        load(rewrite(qwen, tmp_path / "fewer", fewer), device_map=None)
+    with pytest.raises(ValueError, match="that have the config's sizes"):
+        load(qwen, device_map=None, moe_intermediate_size=32, ignore_mismatched_sizes=True)
+
+
+def test_other_layers_may_be_offloaded(qwen, tmp_path):
+    places = {"model": "cpu", "lm_head": "disk"}
+    model = load(qwen, device_map=places, offload_folder=tmp_path)
+    assert torch.equal(logits(model), logits(load(qwen)))
 
 
 def test_missing_experts_are_not_made_up(tmp_path):

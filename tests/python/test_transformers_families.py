@@ -13,6 +13,7 @@ from blocks import error
 from exporters import E4M3, rewrite
 from families import HIDDEN
 from models import blocks_of
+from packaging.version import Version
 from safetensors.torch import load_file
 
 from moekit.engines.transformers.hosts import hosts_of, sizes_of
@@ -36,6 +37,7 @@ REFUSED = {
     "vitpose_backbone": {"num_experts": 2},
 }
 WORKING = sorted(families.FAMILIES.keys() - REFUSED.keys() | MORE.keys())
+SINCE_5_27 = ("longcat_flash", "minimax_m3_vl", "step3p7")
 # The others take a second or so each.
 QUICK = ("ergo", "granitemoe", "longcat_flash", "step3p7")
 
@@ -67,6 +69,7 @@ TOWER = {
     **dict.fromkeys(["intermediate_size", "encoder_ffn_dim", "moe_intermediate_size"], 32),
 }
 OWN_WRAPPERS = {
+    "aria": {"vision_config": {"model_type": "idefics3_vision"}},
     "dots3_note": {
         "audio_config": {
             "adapter_input_size": HIDDEN,
@@ -171,6 +174,8 @@ def output(model):
 def installed(family):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks the family")
+    if family in SINCE_5_27 and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("this transformers has an earlier form of the family")
     return family
 
 

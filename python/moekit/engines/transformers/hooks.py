@@ -17,7 +17,7 @@ from .checkpoint import opened_slices, quantized_module
 from .declared import take_settings
 from .families import adopt
 from .hosts import NAME, hosts_of
-from .loading import Loader, MoekitConfig, required_hosts
+from .loading import Loader, MoekitConfig, refuse_made_up_experts, required_hosts
 from .packed import guard, packed_hosts
 from .packing import experts_forward
 
@@ -68,11 +68,12 @@ def _load_pretrained_model(
 
     if not _selects_moekit(model.config):
         return load(state_dict)
-    required_hosts(model)
+    hosts = required_hosts(model)
     loader = load_config.hf_quantizer
     if isinstance(loader, Loader):
         return loader.load(load, model, state_dict, checkpoint_files, load_config)
-    if loader is None:
+    # Only an adapter comes with expected keys.
+    if loader is None and not kwargs.get("expected_keys"):
         # Packing was put off for a 16-bit model. ModelOpt may say otherwise only in a side file,
         # and transformers would drop the scales.
         with opened_slices(checkpoint_files) as slices:
@@ -81,6 +82,9 @@ def _load_pretrained_model(
                     f"{quantized} is quantized, and config.json does not say so: pass a "
                     "device_map, so that moekit can pack the experts while they load"
                 )
+        result = load(state_dict)
+        refuse_made_up_experts(model, hosts, result[0])
+        return result
     return load(state_dict)
 
 

@@ -1,7 +1,7 @@
 """from_pretrained with moekit: each layer is packed as it arrives, so no second copy builds up."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -217,6 +217,15 @@ def required_hosts(model: Any) -> dict[str, Any]:
             "moekit's experts work neither with FSDP nor in a sharded Llama 4"
         )
     return hosts
+
+
+def refuse_made_up_experts(model: Any, hosts: Mapping[str, Any], report: Any) -> None:
+    """transformers would give them random weights, with a warning."""
+    absent = {key.rpartition(".")[0] for key in report.missing_keys}
+    absent |= {key.rpartition(".")[0] for key, *_ in report.mismatched_keys}
+    for name in sorted(absent & hosts.keys()):
+        if absent.issuperset(_tied(model, name)):
+            raise ValueError(f"the checkpoint lacks weights of {name} that have the config's sizes")
 
 
 def _tied(model: Any, name: str) -> list[str]:

@@ -10,17 +10,20 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch.nn import Module, Parameter
 
 from ..._block import MoE
 from ..._layer import Layer, refuse_to_save
 
-# What a placeholder answers: its description, and whether gradients are wanted.
+# What a placeholder allows, besides questions that begin "is_" or "_is_",
+# and properties that are no tensors.
 _HARMLESS = {
-    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "stride", "storage_offset"),
-    *("dtype", "device", "layout", "get_device", "type", "names", "_base", "_version", "__dir__"),
-    *("requires_grad", "requires_grad_", "grad", "_grad", "grad_fn", "retains_grad", "__hash__"),
+    *("size", "dim", "numel", "nelement", "stride", "storage_offset", "get_device"),
+    *("requires_grad", "requires_grad_", "grad", "_grad", "__len__", "__hash__", "__dir__"),
 }
+# What torch.compile asks of every tensor that it comes across.
+_FOR_COMPILERS = {"untyped_storage", "_base", "data_ptr"}
 
 
 def _refuse(attempt: str) -> NoReturn:
@@ -40,7 +43,8 @@ class Placeholder(Parameter):
             return old
         # The first forward pass may pack, in inference mode.
         with torch.inference_mode(False):
-            one = torch.zeros((), dtype=old.dtype, device=device)
+            # NaN, so that nothing that reads it behind torch's back looks like a result.
+            one = torch.full((), torch.nan, dtype=old.dtype, device=device)
             made: Any = cls(one.expand(old.shape), old.requires_grad)
         made._is_hf_initialized = True
         return made
@@ -50,12 +54,21 @@ class Placeholder(Parameter):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = function.__name__
-        if name in ("__get__", "__set__"):
+        getter = name == "__get__"
+        if getter or name == "__set__":
             name = getattr(function.__self__, "__name__", name)
-        if not (name in _HARMLESS or name.startswith(("is_", "_is_"))):
-            _refuse(f"`{name}` on a parameter")
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs or {})
+        harmless = name in _HARMLESS or name.startswith(("is_", "_is_"))
+        harmless = harmless or (name in _FOR_COMPILERS and TracingContext.try_get() is not None)
+        if harmless or getter:
+            with torch._C.DisableTorchFunctionSubclass():
+                result = function(*args, **kwargs or {})
+            if harmless or not isinstance(result, Tensor):
+                return result
+        _refuse(f"`{name}` on a parameter")
+
+    def set_(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """torch does not send this one through __torch_function__."""
+        _refuse("`set_` on a parameter")
 
     def element_size(self) -> int:
         """The bytes are the block's, and a memory footprint must not count them twice."""
