@@ -10,9 +10,9 @@ static moe_status check_scratch(const moe_device *device, const moe_encoding *en
     moe_selection selection;
     desc.weights = *encoding;
     ASSERT_OK(moe_select(&desc, device, &selection));
-    selection.model.device.shared_memory = shared_memory;
-    const moe_gpu_layout layout = moe_gpu_layout_of(&selection.model.routed);
-    return moe_check_routing_scratch(&layout, &selection.model);
+    selection.spec.device.shared_memory = shared_memory;
+    const moe_gpu_layout layout = moe_gpu_layout_of(&selection.spec.routed);
+    return moe_check_routing_scratch(&layout, &selection.spec);
 }
 
 static void decode_can_route_among_the_most_experts(void **state) {

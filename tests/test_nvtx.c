@@ -33,9 +33,9 @@ NvtxInitializeInjectionNvtxFunc_t InitializeInjectionNvtx2_fnptr = attach;
 
 /* An empty grid is refused, so this is the same with and without a GPU. */
 static void a_failed_launch_names_its_stage_and_ends_its_range(void **state) {
-    const moe_model model = {.device.arch = 80};
+    const moe_layer_spec spec = {.device.arch = 80};
     (void)state;
-    ASSERT_REFUSED(moe_gpu_normalize(&model, &(moe_rms_norm){0}, NULL), MOE_DEVICE_ERROR,
+    ASSERT_REFUSED(moe_gpu_normalize(&spec, &(moe_rms_norm){0}, NULL), MOE_DEVICE_ERROR,
                    "moekit.norm");
     assert_string_equal(latest, "moekit.norm");
     assert_int_equal(depth, 0);

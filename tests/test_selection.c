@@ -277,17 +277,17 @@ static void a_shared_expert_gets_multiprocessors_by_its_bytes(void **state) {
 #ifdef MOEKIT_HAS_CUDA
     if (moe_gpu_code_arch(90) < 90)
         skip();
-    moe_model model = {.desc = plain_layer(256, 256, 64, 3),
-                       .device = device_named("sm90"),
-                       .routed = {.experts = 64, .expert_bytes = 1000},
-                       .shared = {.experts = 1, .expert_bytes = 1000}};
-    const int32_t all = model.device.multiprocessors;
-    assert_in_range(moe_decode_shared_blocks(&model, 1), all / 4, all / 4 + 1);
-    assert_in_range(moe_decode_shared_blocks(&model, 8), 1, all / 8);
-    model.routed.experts = 0;
-    assert_int_equal(moe_decode_shared_blocks(&model, 1), all - 1);
-    model.device = device_named("sm89");
-    assert_int_equal(moe_decode_shared_blocks(&model, 1), 0);
+    moe_layer_spec spec = {.desc = plain_layer(256, 256, 64, 3),
+                           .device = device_named("sm90"),
+                           .routed = {.experts = 64, .expert_bytes = 1000},
+                           .shared = {.experts = 1, .expert_bytes = 1000}};
+    const int32_t all = spec.device.multiprocessors;
+    assert_in_range(moe_decode_shared_blocks(&spec, 1), all / 4, all / 4 + 1);
+    assert_in_range(moe_decode_shared_blocks(&spec, 8), 1, all / 8);
+    spec.routed.experts = 0;
+    assert_int_equal(moe_decode_shared_blocks(&spec, 1), all - 1);
+    spec.device = device_named("sm89");
+    assert_int_equal(moe_decode_shared_blocks(&spec, 1), 0);
 #else
     skip();
 #endif

@@ -62,16 +62,16 @@ static fault current;
 static atomic_int passes;
 static const moe_kernel *genuine;
 
-static moe_status faulty_forward(const moe_model *model, const moe_pass *pass) {
+static moe_status faulty_forward(const moe_layer_spec *spec, const moe_pass *pass) {
     const moe_call *call = &pass->call;
-    const size_t row = (size_t)model->desc.hidden_size * moe_dtype_size(model->desc.dtype);
+    const size_t row = (size_t)spec->desc.hidden_size * moe_dtype_size(spec->desc.dtype);
     uint8_t *last = (uint8_t *)call->output + (size_t)(call->tokens - 1) * row;
-    moe_model changed = *model;
+    moe_layer_spec changed = *spec;
     passes++;
     if (current == FAILS)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "a launch was refused");
     if ((current == DECODE_WRITES_NOTHING && call->tokens <= 8) ||
-        (current == INT4_WRITES_NOTHING && model->routed.encoding.format == MOE_FORMAT_INT4))
+        (current == INT4_WRITES_NOTHING && spec->routed.encoding.format == MOE_FORMAT_INT4))
         return MOE_OK;
     changed.routed.first_expert += current == EXPERTS_ARE_OFF_BY_ONE;
     MOE_TRY(genuine->forward(&changed, pass));

@@ -35,7 +35,7 @@ class Matrix:
         """The narrowest that holds it exactly."""
         return _abi.Encoding.from_buffer_copy(self.stored.encoding)
 
-    def halves(self, interleaved: bool = False) -> tuple["Matrix", "Matrix"]:
+    def gate_and_up(self, interleaved: bool = False) -> tuple["Matrix", "Matrix"]:
         """The gate and up matrices that this one holds."""
         gate, up = _abi.Stored(), _abi.Stored()
         check(lib.moe_stored_half(self.stored, False, interleaved, gate))
@@ -106,4 +106,4 @@ def narrowed(matrix: Matrix) -> Matrix:
 
 def expert_of(first: Matrix, down: Matrix, gated: bool, interleaved: bool = False) -> Expert:
     """From a matrix that holds gate and up, or up alone if there is no gate."""
-    return (*first.halves(interleaved), down) if gated else (None, first, down)
+    return (*first.gate_and_up(interleaved), down) if gated else (None, first, down)

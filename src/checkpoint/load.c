@@ -136,7 +136,7 @@ static moe_status copy_router_array(const moe_stored *stored, const moe_desc *de
 /* All checks come before the first change to the layer. */
 static moe_status load(moe_layer *layer, moe_survey *s, void *router[MOE_ROUTER_ARRAYS],
                        void *stream) {
-    const moe_desc *desc = &layer->chosen.model.desc;
+    const moe_desc *desc = &layer->chosen.spec.desc;
     MOE_TRY(moe_survey_run(s));
     const moe_desc stored = part_wanted(desc, s->desc);
     MOE_TRY(check_description(desc, &stored));

@@ -20,9 +20,9 @@ typedef struct moe_router_matrix {
     const float *bias;       /* [E], or NULL */
 } moe_router_matrix;
 
-/* A layer as its back end sees it. Arrays are on the device. The model of a pass is never latent:
+/* A layer as its back end sees it. Arrays are on the device. The spec of a pass is never latent:
  * desc.hidden_size and routed.hidden are both the width of its hidden states and output. */
-typedef struct moe_model {
+typedef struct moe_layer_spec {
     moe_desc desc;
     moe_device device;
     moe_bank routed, shared;
@@ -31,7 +31,7 @@ typedef struct moe_model {
     bool adds_identity;
     moe_routing routing;
     moe_router_matrix router;
-} moe_model;
+} moe_layer_spec;
 
 /* One pass over some tokens: a validated moe_call with its defaults filled in, at least one token
  * and a workspace of the size that the back end asked for, 256-byte aligned. */
@@ -80,17 +80,18 @@ typedef struct moe_backend {
     /* A multiple of 256. */
     size_t (*expert_bytes)(const moe_bank *bank);
     /* Loads whatever the first call would otherwise load. May be NULL. */
-    moe_status (*load)(const moe_model *model);
+    moe_status (*load)(const moe_layer_spec *spec);
     /* The views' arrays are on the device, and live until the stream has been waited for. */
     moe_status (*pack)(const moe_bank *bank, const struct moe_expert_views *views, uint8_t *packed,
                        void *stream);
     /* For any entry and kernel. Never falls as `tokens` grows. */
-    size_t (*workspace)(const moe_model *model, int64_t tokens);
+    size_t (*workspace)(const moe_layer_spec *spec, int64_t tokens);
     /* Routing alone. */
-    moe_status (*route)(const moe_model *model, const moe_pass *pass);
-    /* For latent experts. A layer that needs one that is NULL is refused. */
-    moe_status (*project)(const moe_model *model, const moe_projection *projection, void *stream);
-    moe_status (*normalize)(const moe_model *model, const moe_rms_norm *norm, void *stream);
+    moe_status (*route)(const moe_layer_spec *spec, const moe_pass *pass);
+    /* For latent experts. */
+    moe_status (*project)(const moe_layer_spec *spec, const moe_projection *projection,
+                          void *stream);
+    moe_status (*normalize)(const moe_layer_spec *spec, const moe_rms_norm *norm, void *stream);
 } moe_backend;
 
 /* What a kernel that routes inside its own launch can handle. */
@@ -98,7 +99,7 @@ typedef struct moe_fused_routing {
     uint32_t scorings, logit_dtypes; /* sets, as 1 << value */
     int32_t max_tokens;              /* in one pass */
     /* The most tokens for which it beats the modular kernel on this layer; at least 1. */
-    int32_t (*best_tokens)(const moe_model *model);
+    int32_t (*best_tokens)(const moe_layer_spec *spec);
 } moe_fused_routing;
 
 typedef struct moe_kernel {
@@ -107,7 +108,7 @@ typedef struct moe_kernel {
     /* NULL for a modular kernel, which runs the back end's routing as a stage of its own and so
      * cannot restrict it. */
     const moe_fused_routing *monolithic;
-    moe_status (*forward)(const moe_model *model, const moe_pass *pass);
+    moe_status (*forward)(const moe_layer_spec *spec, const moe_pass *pass);
 } moe_kernel;
 
 /* Hands out 256-byte aligned pieces of a buffer; with no buffer it only adds up their sizes. */

@@ -36,9 +36,9 @@ moe_router moe_router_of(void *const arrays[MOE_ROUTER_ARRAYS]) {
                         arrays[4],          arrays[5], arrays[6], arrays[7]};
 }
 
-void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena) {
-    const moe_desc *desc = &model->desc;
-    moe_bank *banks[] = {&model->routed, &model->shared};
+void moe_place_weights(moe_layer_spec *spec, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena) {
+    const moe_desc *desc = &spec->desc;
+    moe_bank *banks[] = {&spec->routed, &spec->shared};
     for (int i = 0; i < MOE_COUNT(banks); i++)
         banks[i]->packed =
             moe_arena_take(arena, (size_t)banks[i]->experts * banks[i]->expert_bytes);
@@ -46,14 +46,14 @@ void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_ar
         const size_t bytes = moe_router_bytes(desc, i);
         router[i] = bytes ? moe_arena_take(arena, bytes) : NULL;
     }
-    moe_place_router(model, router);
+    moe_place_router(spec, router);
 }
 
-void moe_place_router(moe_model *model, void *const router[MOE_ROUTER_ARRAYS]) {
-    const moe_desc *desc = &model->desc;
-    model->router = (moe_router_matrix){router[MOE_ROUTER_WEIGHT], router[MOE_ROUTER_SHARED_GATE],
-                                        router[MOE_ROUTER_BIAS]};
-    model->routing = (moe_routing){
+void moe_place_router(moe_layer_spec *spec, void *const router[MOE_ROUTER_ARRAYS]) {
+    const moe_desc *desc = &spec->desc;
+    spec->router = (moe_router_matrix){router[MOE_ROUTER_WEIGHT], router[MOE_ROUTER_SHARED_GATE],
+                                       router[MOE_ROUTER_BIAS]};
+    spec->routing = (moe_routing){
         .experts = moe_router_rows(desc),
         .top_k = desc->top_k,
         .groups = desc->num_groups,
@@ -72,10 +72,10 @@ void moe_place_router(moe_model *model, void *const router[MOE_ROUTER_ARRAYS]) {
 }
 
 size_t moe_selection_bytes(const moe_selection *selection) {
-    moe_model model = selection->model;
+    moe_layer_spec spec = selection->spec;
     moe_arena arena = {0};
     void *router[MOE_ROUTER_ARRAYS];
-    moe_place_weights(&model, router, &arena);
+    moe_place_weights(&spec, router, &arena);
     return arena.used + selection->extra_bytes;
 }
 
@@ -89,11 +89,11 @@ moe_status moe_packed_size(const moe_desc *desc, const moe_device *device, size_
 }
 
 void moe_layer_place(moe_layer *layer, void *memory) {
-    moe_model *model = &layer->chosen.model;
+    moe_layer_spec *spec = &layer->chosen.spec;
     moe_arena arena = {.base = memory};
-    moe_place_weights(model, layer->router, &arena);
+    moe_place_weights(spec, layer->router, &arena);
     layer->extra = moe_arena_take(&arena, layer->chosen.extra_bytes);
-    layer->experts_missing = model->routed.experts + model->shared.experts;
+    layer->experts_missing = spec->routed.experts + spec->shared.experts;
     layer->router_set = true;
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
         layer->router_set = layer->router_set && !layer->router[i];
@@ -108,7 +108,7 @@ typedef struct creation {
 static moe_status set_up(void *argument) {
     const creation *request = argument;
     moe_layer *layer = request->layer;
-    const moe_model *model = &layer->chosen.model;
+    const moe_layer_spec *spec = &layer->chosen.spec;
     const size_t needed = moe_selection_bytes(&layer->chosen);
     if (layer->chosen.backend->on_gpu)
         MOE_TRY(moe_self_check(&layer->chosen, layer->ops));
@@ -121,18 +121,18 @@ static moe_status set_up(void *argument) {
                         request->bytes, needed);
     } else if ((uintptr_t)request->memory % 256) {
         return MOE_FAIL(MOE_INVALID, "memory is not aligned to 256 bytes");
-    } else if (model->device.arch && layer->ops->on_host(request->memory)) {
+    } else if (spec->device.arch && layer->ops->on_host(request->memory)) {
         return MOE_FAIL(MOE_INVALID, "memory is on the host, and the layer is on a GPU");
     }
     moe_layer_place(layer, request->memory ? request->memory : layer->owned);
-    return layer->chosen.backend->load ? layer->chosen.backend->load(model) : MOE_OK;
+    return layer->chosen.backend->load ? layer->chosen.backend->load(spec) : MOE_OK;
 }
 
 moe_status moe_layer_from(const moe_selection *selection, void *memory, size_t bytes,
                           moe_layer **layer) {
     const moe_memory_ops *ops = NULL;
-    MOE_TRY(moe_device_memory(&selection->model.device, &ops));
-    if (!selection->model.device.arch)
+    MOE_TRY(moe_device_memory(&selection->spec.device, &ops));
+    if (!selection->spec.device.arch)
         moe_threads_survive_fork();
     moe_layer *made = calloc(1, sizeof *made);
     if (!made)
@@ -140,7 +140,7 @@ moe_status moe_layer_from(const moe_selection *selection, void *memory, size_t b
     made->chosen = *selection;
     made->ops = ops;
     const moe_status status =
-        moe_on_device(ops, selection->model.device.index, set_up, &(creation){made, memory, bytes});
+        moe_on_device(ops, selection->spec.device.index, set_up, &(creation){made, memory, bytes});
     if (status == MOE_OK)
         *layer = made;
     else
@@ -169,19 +169,19 @@ void moe_layer_destroy(moe_layer *layer) {
 }
 
 int32_t moe_layer_position(const moe_layer *layer, int32_t expert) {
-    const moe_model *model = &layer->chosen.model;
-    if (expert < 0 || expert >= model->desc.num_experts)
+    const moe_layer_spec *spec = &layer->chosen.spec;
+    if (expert < 0 || expert >= spec->desc.num_experts)
         return -1;
     const int16_t *positions = layer->wrapper ? layer->wrapper->positions : NULL;
-    const int32_t position = positions ? positions[expert] : expert - model->routed.first_expert;
-    return position >= 0 && position < model->routed.experts ? position : -1;
+    const int32_t position = positions ? positions[expert] : expert - spec->routed.first_expert;
+    return position >= 0 && position < spec->routed.experts ? position : -1;
 }
 
 const moe_bank *moe_layer_bank(const moe_layer *layer, int32_t expert) {
-    const moe_model *model = &layer->chosen.model;
+    const moe_layer_spec *spec = &layer->chosen.spec;
     if (expert == MOE_SHARED_EXPERT)
-        return model->shared.experts ? &model->shared : NULL;
-    return moe_layer_position(layer, expert) >= 0 ? &model->routed : NULL;
+        return spec->shared.experts ? &spec->shared : NULL;
+    return moe_layer_position(layer, expert) >= 0 ? &spec->routed : NULL;
 }
 
 bool moe_layer_holds(const moe_layer *layer, int32_t expert) {

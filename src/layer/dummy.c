@@ -69,7 +69,7 @@ static void fill_router_array(const moe_desc *desc, int array, uint32_t seed, vo
 }
 
 static moe_status load_router(moe_layer *layer, uint32_t seed, void *stream) {
-    const moe_desc *desc = &layer->chosen.model.desc;
+    const moe_desc *desc = &layer->chosen.spec.desc;
     void *arrays[MOE_ROUTER_ARRAYS] = {NULL};
     moe_status status = MOE_OK;
     for (int a = 0; a < MOE_ROUTER_ARRAYS && status == MOE_OK; a++) {
@@ -107,6 +107,6 @@ static moe_status load(void *argument) {
 moe_status moe_layer_load_dummy(moe_layer *layer, uint32_t seed, void *stream) {
     if (!layer)
         return MOE_FAIL(MOE_INVALID, "layer is NULL");
-    return moe_on_device(layer->ops, layer->chosen.model.device.index, load,
+    return moe_on_device(layer->ops, layer->chosen.spec.device.index, load,
                          &(request){layer, seed, stream});
 }

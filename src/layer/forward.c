@@ -16,10 +16,10 @@ static int64_t most_pass_tokens(const moe_desc *desc) {
 
 size_t moe_passes_workspace(const moe_layer *layer, int64_t tokens) {
     const moe_selection *chosen = &layer->chosen;
-    tokens = moe_min(tokens, most_pass_tokens(&chosen->model.desc));
-    return ALIGNMENT + (chosen->model.desc.latent_size
+    tokens = moe_min(tokens, most_pass_tokens(&chosen->spec.desc));
+    return ALIGNMENT + (chosen->spec.desc.latent_size
                             ? moe_latent_workspace(layer, tokens)
-                            : chosen->backend->workspace(&chosen->model, tokens));
+                            : chosen->backend->workspace(&chosen->spec, tokens));
 }
 
 size_t moe_workspace_size(const moe_layer *layer, int64_t tokens) {
@@ -40,7 +40,7 @@ static moe_status check_entry(const moe_desc *desc, moe_entry entry) {
 
 static moe_status pick_kernel(const moe_selection *chosen, const moe_call *call,
                               const moe_kernel **kernel) {
-    MOE_TRY(check_entry(&chosen->model.desc, call->entry));
+    MOE_TRY(check_entry(&chosen->spec.desc, call->entry));
     const moe_fused_routing *fused = chosen->monolithic ? chosen->monolithic->monolithic : NULL;
     const bool fits =
         fused && call->entry != MOE_FROM_IDS &&
@@ -50,7 +50,7 @@ static moe_status pick_kernel(const moe_selection *chosen, const moe_call *call,
                   : chosen->modular;
     if (!*kernel)
         return MOE_FAIL(MOE_UNSUPPORTED, "%s was asked for, and it does not take %s",
-                        chosen->model.desc.backend,
+                        chosen->spec.desc.backend,
                         call->entry == MOE_FROM_IDS ? "ids" : "logits of this dtype");
     return MOE_OK;
 }
@@ -98,14 +98,14 @@ static moe_status check_array(const char *field, const void *array, bool wanted,
     return MOE_OK;
 }
 
-static size_t row_bytes(const moe_model *model) {
-    return (size_t)model->desc.hidden_size * moe_dtype_size(model->desc.dtype);
+static size_t row_bytes(const moe_layer_spec *spec) {
+    return (size_t)spec->desc.hidden_size * moe_dtype_size(spec->desc.dtype);
 }
 
-static moe_status check_arrays(const moe_model *model, const moe_call *c, bool experts_run) {
+static moe_status check_arrays(const moe_layer_spec *spec, const moe_call *c, bool experts_run) {
     /* Rows that are not whole vectors are read element by element anyway. */
     const size_t row =
-        model->device.arch && row_bytes(model) % 16 == 0 ? 16 : moe_dtype_size(model->desc.dtype);
+        spec->device.arch && row_bytes(spec) % 16 == 0 ? 16 : moe_dtype_size(spec->desc.dtype);
     const bool given = c->entry == MOE_FROM_IDS;
     MOE_TRY(check_array("hidden", c->hidden,
                         experts_run || c->entry == MOE_FROM_HIDDEN || c->hidden, row));
@@ -119,7 +119,7 @@ static moe_status check_arrays(const moe_model *model, const moe_call *c, bool e
         check_array("weights_out", c->weights_out, !experts_run || (!given && c->weights_out), 4));
     MOE_TRY(check_array("workspace", c->workspace, true, 1));
     const uintptr_t in = (uintptr_t)c->hidden, out = (uintptr_t)c->output;
-    if (experts_run && (in < out ? out - in : in - out) < (size_t)c->tokens * row_bytes(model))
+    if (experts_run && (in < out ? out - in : in - out) < (size_t)c->tokens * row_bytes(spec))
         return MOE_FAIL(MOE_INVALID, "moe_call.output overlaps moe_call.hidden");
     return MOE_OK;
 }
@@ -127,32 +127,32 @@ static moe_status check_arrays(const moe_model *model, const moe_call *c, bool e
 moe_status moe_call_check_tokens(const moe_layer *layer, const moe_call *call) {
     const moe_kernel *kernel = NULL;
     MOE_TRY(pick_kernel(&layer->chosen, call, &kernel));
-    return call->tokens ? check_arrays(&layer->chosen.model, call, true) : MOE_OK;
+    return call->tokens ? check_arrays(&layer->chosen.spec, call, true) : MOE_OK;
 }
 
 moe_status moe_call_check_layer(const moe_layer *layer, const moe_call *call, bool experts_run) {
-    const moe_model *model = &layer->chosen.model;
+    const moe_layer_spec *spec = &layer->chosen.spec;
     for (int32_t e = -1; experts_run && layer->experts_missing && e < MOE_MAX_EXPERTS; e++)
         if (moe_layer_bank(layer, e) && !layer->expert_set[e + 1])
             return e < 0 ? MOE_FAIL(MOE_INVALID, "the shared expert's weights have not been set")
                          : MOE_FAIL(MOE_INVALID, "the weights of expert %d have not been set", e);
-    if (!layer->router_set && experts_run && model->desc.latent_size)
+    if (!layer->router_set && experts_run && spec->desc.latent_size)
         return MOE_FAIL(MOE_INVALID,
                         "the latent projections have not been set (moe_layer_set_router)");
     const bool routes = call->entry != MOE_FROM_IDS;
     if (!layer->router_set &&
-        (call->entry == MOE_FROM_HIDDEN || (experts_run && model->router.shared_gate) ||
-         (routes && (model->desc.selection_bias || model->desc.expert_scales))))
+        (call->entry == MOE_FROM_HIDDEN || (experts_run && spec->router.shared_gate) ||
+         (routes && (spec->desc.selection_bias || spec->desc.expert_scales))))
         return MOE_FAIL(MOE_INVALID, "the router's weights have not been set");
     if (!call->context)
         return MOE_FAIL(MOE_INVALID, "moe_call.context is NULL");
-    if (call->context->device_index != model->device.index)
+    if (call->context->device_index != spec->device.index)
         return MOE_FAIL(MOE_INVALID, "the context and the layer are on different devices");
     int32_t current = -1;
     MOE_TRY(layer->ops->select(-1, &current));
-    if (current != model->device.index)
+    if (current != spec->device.index)
         return MOE_FAIL(MOE_INVALID, "the layer is on cuda:%d, and the current device is cuda:%d",
-                        model->device.index, current);
+                        spec->device.index, current);
     return MOE_OK;
 }
 
@@ -178,12 +178,12 @@ static void *advanced(const void *array, int64_t rows, size_t bytes_per_row) {
     return array ? (uint8_t *)array + (size_t)rows * bytes_per_row : NULL;
 }
 
-moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64_t tokens) {
-    const size_t k = (size_t)model->desc.top_k, experts = (size_t)moe_router_rows(&model->desc);
+moe_call moe_call_slice(const moe_layer_spec *spec, moe_call c, int64_t first, int64_t tokens) {
+    const size_t k = (size_t)spec->desc.top_k, experts = (size_t)moe_router_rows(&spec->desc);
     const size_t skipped = -(uintptr_t)c.workspace % ALIGNMENT;
     c.tokens = tokens;
-    c.hidden = advanced(c.hidden, first, row_bytes(model));
-    c.output = advanced(c.output, first, row_bytes(model));
+    c.hidden = advanced(c.hidden, first, row_bytes(spec));
+    c.output = advanced(c.output, first, row_bytes(spec));
     c.logits = advanced(c.logits, first, experts * moe_dtype_size(c.logits_dtype));
     c.ids = advanced(c.ids, first, k * moe_dtype_size(c.ids_dtype));
     c.weights = advanced(c.weights, first, k * moe_dtype_size(c.weights_dtype));
@@ -216,25 +216,25 @@ moe_call moe_call_from_ids(moe_call call, const int32_t *ids, const void *weight
 
 /* Runs `kernel`, or without one the routing alone. */
 static moe_status run_pass(const moe_layer *layer, const moe_kernel *kernel, const moe_pass *pass) {
-    const moe_model *model = &layer->chosen.model;
-    if (model->desc.latent_size)
+    const moe_layer_spec *spec = &layer->chosen.spec;
+    if (spec->desc.latent_size)
         return kernel ? moe_latent_forward(layer, pass) : moe_latent_route(layer, pass);
-    return kernel ? kernel->forward(model, pass) : layer->chosen.backend->route(model, pass);
+    return kernel ? kernel->forward(spec, pass) : layer->chosen.backend->route(spec, pass);
 }
 
 static moe_status run(const moe_layer *layer, const moe_call *call, const moe_kernel *kernel) {
-    const moe_model *model = &layer->chosen.model;
+    const moe_layer_spec *spec = &layer->chosen.spec;
     if (call->tokens == 0)
         return MOE_OK;
-    MOE_TRY(check_arrays(model, call, kernel != NULL));
+    MOE_TRY(check_arrays(spec, call, kernel != NULL));
     MOE_TRY(moe_call_check_layer(layer, call, kernel != NULL));
     int64_t step = kernel && kernel->monolithic ? kernel->monolithic->max_tokens
-                                                : most_pass_tokens(&model->desc);
+                                                : most_pass_tokens(&spec->desc);
     MOE_TRY(pass_tokens(layer, call->workspace_size, moe_min(call->tokens, step), &step));
     step = moe_even_pass(call->tokens, step);
     for (int64_t first = 0; first < call->tokens; first += step) {
         const moe_pass pass = {
-            moe_call_slice(model, *call, first, moe_min(step, call->tokens - first)),
+            moe_call_slice(spec, *call, first, moe_min(step, call->tokens - first)),
             call->context->counters};
         MOE_TRY(run_pass(layer, kernel, &pass));
     }
@@ -256,7 +256,7 @@ moe_status moe_forward(const moe_layer *layer, const moe_call *call) {
 moe_status moe_route(const moe_layer *layer, const moe_call *call) {
     moe_call checked;
     MOE_TRY(read_call(layer, call, &checked));
-    MOE_TRY(check_entry(&layer->chosen.model.desc, checked.entry));
+    MOE_TRY(check_entry(&layer->chosen.spec.desc, checked.entry));
     if (checked.entry == MOE_FROM_IDS)
         return MOE_FAIL(MOE_INVALID, "moe_route starts from hidden states or logits, not from ids");
     return run(layer, &checked, NULL);

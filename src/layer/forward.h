@@ -12,7 +12,7 @@ moe_status moe_call_check_tokens(const moe_layer *layer, const moe_call *call);
 moe_status moe_call_check_layer(const moe_layer *layer, const moe_call *call, bool experts_run);
 
 /* Some of a call's tokens, with the workspace aligned to 256 bytes. */
-moe_call moe_call_slice(const moe_model *model, moe_call c, int64_t first, int64_t tokens);
+moe_call moe_call_slice(const moe_layer_spec *spec, moe_call c, int64_t first, int64_t tokens);
 
 /* Has a call that routes report its choice: to `ids` and `weights`, unless its caller asked too. */
 void moe_keep_routing(moe_call *call, int32_t *ids, float *weights);

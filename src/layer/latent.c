@@ -1,4 +1,4 @@
-/* The block is two models, neither of them latent, and the projections between them:
+/* The block is two specs, neither of them latent, and the projections between them:
  *
  *     ids, weights, output = outer(hidden)        the router and the shared expert, at width H
  *     sums = inner(to_latent hidden, ids, weights)    the routed experts, at width Z
@@ -13,16 +13,16 @@ typedef struct buffers {
     int32_t *ids;
     float *weights;
     void *states, *sums; /* dtype [T, Z] */
-    void *workspace;     /* each model's in turn */
+    void *workspace;     /* each spec's in turn */
     size_t workspace_size, bytes;
 } buffers;
 
 typedef struct latent_split {
-    moe_model outer; /* the router and the shared expert */
-    moe_model inner; /* the routed experts */
+    moe_layer_spec outer; /* the router and the shared expert */
+    moe_layer_spec inner; /* the routed experts */
 } latent_split;
 
-static latent_split split(const moe_model *whole) {
+static latent_split split(const moe_layer_spec *whole) {
     latent_split p = {*whole, *whole};
     p.outer.desc.latent_size = p.inner.desc.latent_size = 0;
     p.outer.routed.experts = 0;
@@ -56,12 +56,12 @@ static buffers place(const moe_backend *backend, const latent_split *p, int64_t 
 }
 
 size_t moe_latent_workspace(const moe_layer *layer, int64_t tokens) {
-    const latent_split p = split(&layer->chosen.model);
+    const latent_split p = split(&layer->chosen.spec);
     return place(layer->chosen.backend, &p, tokens, NULL).bytes;
 }
 
 moe_status moe_latent_route(const moe_layer *layer, const moe_pass *pass) {
-    const latent_split p = split(&layer->chosen.model);
+    const latent_split p = split(&layer->chosen.spec);
     return layer->chosen.backend->route(&p.outer, pass);
 }
 
@@ -77,8 +77,8 @@ static moe_status run_outer(const moe_layer *layer, const latent_split *p, const
  * output if there is one. */
 static moe_status project(const moe_layer *layer, const moe_call *call, int array,
                           const void *input, void *output) {
-    const moe_model *model = &layer->chosen.model;
-    const moe_desc *desc = &model->desc;
+    const moe_layer_spec *spec = &layer->chosen.spec;
+    const moe_desc *desc = &spec->desc;
     const bool inward = array == MOE_ROUTER_TO_LATENT;
     const moe_projection projection = {.tokens = call->tokens,
                                        .rows = inward ? desc->latent_size : desc->hidden_size,
@@ -88,26 +88,26 @@ static moe_status project(const moe_layer *layer, const moe_call *call, int arra
                                        .output = output,
                                        .dtype = desc->dtype,
                                        .weight_dtype = desc->latent_dtype,
-                                       .add = !inward && model->shared.experts};
-    return layer->chosen.backend->project(model, &projection, call->stream);
+                                       .add = !inward && spec->shared.experts};
+    return layer->chosen.backend->project(spec, &projection, call->stream);
 }
 
 /* Does nothing in a block without the norm. */
 static moe_status normalize(const moe_layer *layer, const moe_call *call, void *sums) {
-    const moe_model *model = &layer->chosen.model;
+    const moe_layer_spec *spec = &layer->chosen.spec;
     const moe_rms_norm norm = {.tokens = call->tokens,
-                               .width = model->desc.latent_size,
+                               .width = spec->desc.latent_size,
                                .states = sums,
                                .weight = layer->router[MOE_ROUTER_LATENT_NORM],
-                               .dtype = model->desc.dtype,
-                               .epsilon = model->desc.latent_norm_epsilon};
-    return norm.weight ? layer->chosen.backend->normalize(model, &norm, call->stream) : MOE_OK;
+                               .dtype = spec->desc.dtype,
+                               .epsilon = spec->desc.latent_norm_epsilon};
+    return norm.weight ? layer->chosen.backend->normalize(spec, &norm, call->stream) : MOE_OK;
 }
 
 moe_status moe_latent_forward(const moe_layer *layer, const moe_pass *pass) {
     const moe_kernel *kernel = layer->chosen.modular;
     const moe_call *call = &pass->call;
-    const latent_split p = split(&layer->chosen.model);
+    const latent_split p = split(&layer->chosen.spec);
     if (!p.inner.routed.experts)
         return kernel->forward(&p.outer, pass);
 

@@ -6,7 +6,7 @@
 #include "core/memory.h"
 
 typedef struct moe_selection {
-    moe_model model;              /* its banks are sized, and have no memory yet */
+    moe_layer_spec spec;          /* its banks are sized, and have no memory yet */
     const moe_kernel *modular;    /* NULL if the user named a monolithic kernel */
     const moe_kernel *monolithic; /* or NULL */
     int32_t fused_tokens;         /* up to which it is preferred */
@@ -63,7 +63,7 @@ moe_status moe_select(const moe_desc *desc, const moe_device *device, moe_select
 
 /* What kernels are chosen for. */
 typedef struct moe_demand {
-    moe_model model;
+    moe_layer_spec spec;
     const char *needs_ids; /* what comes between routing and the experts, or NULL */
 } moe_demand;
 
@@ -87,10 +87,10 @@ moe_router moe_router_of(void *const arrays[MOE_ROUTER_ARRAYS]);
 void moe_layer_place(moe_layer *layer, void *memory);
 
 /* Divides a layer's memory among its router and banks. */
-void moe_place_weights(moe_model *model, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena);
+void moe_place_weights(moe_layer_spec *spec, void *router[MOE_ROUTER_ARRAYS], moe_arena *arena);
 
-/* Points the model at the router's arrays. */
-void moe_place_router(moe_model *model, void *const router[MOE_ROUTER_ARRAYS]);
+/* Points the spec at the router's arrays. */
+void moe_place_router(moe_layer_spec *spec, void *const router[MOE_ROUTER_ARRAYS]);
 
 /* Validates the caller's device facts. */
 moe_status moe_device_read(const moe_device *given, moe_device *device);

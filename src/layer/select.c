@@ -45,34 +45,34 @@ static moe_status check_request(const char *request) {
     return MOE_FAIL(MOE_INVALID, "unknown back end '%s'; the valid names are %s", request, valid);
 }
 
-static bool fit_banks(const moe_backend *backend, moe_model *model, moe_verdict *verdict) {
-    const int32_t precision = model->desc.activation_precision;
-    if (!backend->accepts(&model->routed, &model->device, precision, verdict->reason))
+static bool fit_banks(const moe_backend *backend, moe_layer_spec *spec, moe_verdict *verdict) {
+    const int32_t precision = spec->desc.activation_precision;
+    if (!backend->accepts(&spec->routed, &spec->device, precision, verdict->reason))
         return false;
-    model->routed.expert_bytes = model->routed.experts ? backend->expert_bytes(&model->routed) : 0;
-    if (!model->shared.experts)
+    spec->routed.expert_bytes = spec->routed.experts ? backend->expert_bytes(&spec->routed) : 0;
+    if (!spec->shared.experts)
         return true;
     /* A BF16 shared expert beside FP8 ones is ordinary, and no reason to refuse 8 bits. */
     char reason[MOE_REASON_BYTES] = "";
-    if (!backend->accepts(&model->shared, &model->device, precision, reason) &&
-        !(precision == 8 && backend->accepts(&model->shared, &model->device, 16, reason))) {
+    if (!backend->accepts(&spec->shared, &spec->device, precision, reason) &&
+        !(precision == 8 && backend->accepts(&spec->shared, &spec->device, 16, reason))) {
         SAY(verdict, "for the shared expert, %.200s", reason);
         return false;
     }
-    model->shared.expert_bytes = backend->expert_bytes(&model->shared);
+    spec->shared.expert_bytes = backend->expert_bytes(&spec->shared);
     return true;
 }
 
 /* Whether the kernel can run the layer at all, whatever was asked for by name. */
 static bool is_usable(const moe_kernel *kernel, moe_demand *demand, moe_verdict *verdict) {
-    moe_model *model = &demand->model;
-    const moe_desc *desc = &model->desc;
+    moe_layer_spec *spec = &demand->spec;
+    const moe_desc *desc = &spec->desc;
     const bool on_gpu = kernel->backend->on_gpu;
-    if (on_gpu && !model->device.arch)
+    if (on_gpu && !spec->device.arch)
         SAY(verdict, "it needs a GPU, and the device is the CPU");
-    else if (!on_gpu && model->device.arch)
-        SAY(verdict, "it runs on the CPU, and the device is sm%d", model->device.arch);
-    else if (!fit_banks(kernel->backend, model, verdict))
+    else if (!on_gpu && spec->device.arch)
+        SAY(verdict, "it runs on the CPU, and the device is sm%d", spec->device.arch);
+    else if (!fit_banks(kernel->backend, spec, verdict))
         return false;
     else if (kernel->monolithic && demand->needs_ids)
         SAY(verdict, "%s needs a kernel that takes ids", demand->needs_ids);
@@ -88,27 +88,27 @@ static bool is_usable(const moe_kernel *kernel, moe_demand *demand, moe_verdict 
 }
 
 static void judge(const moe_kernel *kernel, moe_demand *demand, moe_verdict *verdict) {
-    moe_model *model = &demand->model;
+    moe_layer_spec *spec = &demand->spec;
     *verdict = (moe_verdict)MOE_VERDICT_INIT;
     verdict->name = kernel->name;
     verdict->monolithic = kernel->monolithic != NULL;
-    verdict->built = kernel->backend->built(&model->device);
+    verdict->built = kernel->backend->built(&spec->device);
     verdict->usable = is_usable(kernel, demand, verdict);
     if (verdict->usable) {
         moe_arena arena = {0};
         void *router[MOE_ROUTER_ARRAYS];
-        moe_place_weights(model, router, &arena);
+        moe_place_weights(spec, router, &arena);
         verdict->packed_size = arena.used;
-        verdict->activation_precision = model->routed.activation_bits;
+        verdict->activation_precision = spec->routed.activation_bits;
     }
 }
 
 /* Takes a usable kernel into the selection, or says why not. */
-static void consider(const moe_kernel *kernel, const moe_model *model, moe_selection *selection,
+static void consider(const moe_kernel *kernel, const moe_layer_spec *spec, moe_selection *selection,
                      moe_verdict *verdict) {
-    const char *request = model->desc.backend;
-    if (!verdict->built && model->device.index >= 0)
-        SAY(verdict, "this build has no code for sm%d", model->device.arch);
+    const char *request = spec->desc.backend;
+    if (!verdict->built && spec->device.index >= 0)
+        SAY(verdict, "this build has no code for sm%d", spec->device.arch);
     else if (*request && !is_named(kernel, request))
         SAY(verdict, "%s was asked for", request);
     else if (!*request && kernel->backend->only_by_name)
@@ -117,11 +117,11 @@ static void consider(const moe_kernel *kernel, const moe_model *model, moe_selec
         SAY(verdict, "%s is faster on this device", selection->backend->name);
     else {
         verdict->selected = true;
-        selection->model = *model;
+        selection->spec = *spec;
         selection->backend = kernel->backend;
         *(kernel->monolithic ? &selection->monolithic : &selection->modular) = kernel;
         if (kernel->monolithic)
-            selection->fused_tokens = kernel->monolithic->best_tokens(model);
+            selection->fused_tokens = kernel->monolithic->best_tokens(spec);
     }
 }
 
@@ -132,37 +132,37 @@ static void describe_choice(const moe_selection *selection, moe_verdict *verdict
     verdict->min_tokens = verdict->monolithic ? 1 : fused + 1;
     verdict->max_tokens = verdict->monolithic && selection->modular ? fused : INT64_MAX;
     SAY(verdict, "%s%s%.180s",
-        *selection->model.desc.backend ? "asked for by name"
-        : verdict->monolithic          ? "one launch, routing included"
-                                       : "the fastest usable kernel",
+        *selection->spec.desc.backend ? "asked for by name"
+        : verdict->monolithic         ? "one launch, routing included"
+                                      : "the fastest usable kernel",
         *remark ? "; " : "", remark);
 }
 
-static moe_status refuse(const moe_model *model, const moe_verdict verdicts[KERNELS]) {
-    const char *request = model->desc.backend;
+static moe_status refuse(const moe_layer_spec *spec, const moe_verdict verdicts[KERNELS]) {
+    const char *request = spec->desc.backend;
     /* The last candidate is the most general one, so its reason is the one that matters. */
     for (int i = KERNELS - 1; i >= 0; i--) {
         const moe_backend *backend = kernels[i]->backend;
         if (*request && is_named(kernels[i], request))
             return MOE_FAIL(MOE_UNSUPPORTED, "%s was asked for and cannot run this layer: %s",
                             request, verdicts[i].reason);
-        if (!*request && !backend->only_by_name && backend->on_gpu == (model->device.arch != 0))
+        if (!*request && !backend->only_by_name && backend->on_gpu == (spec->device.arch != 0))
             return MOE_FAIL(MOE_UNSUPPORTED, "no kernel can run this layer on %s; as for %s, %s",
-                            model->device.name, kernels[i]->name, verdicts[i].reason);
+                            spec->device.name, kernels[i]->name, verdicts[i].reason);
     }
-    return MOE_FAIL(MOE_UNSUPPORTED, "there is no kernel for %s", model->device.name);
+    return MOE_FAIL(MOE_UNSUPPORTED, "there is no kernel for %s", spec->device.name);
 }
 
 moe_status moe_demand_read(const moe_desc *desc, const moe_device *device, moe_demand *demand) {
-    moe_model *model = &demand->model;
+    moe_layer_spec *spec = &demand->spec;
     *demand = (moe_demand){0};
-    MOE_TRY(moe_desc_read(desc, &model->desc));
-    MOE_TRY(moe_device_read(device, &model->device));
-    MOE_TRY(check_request(model->desc.backend));
-    model->routed = moe_routed_bank(&model->desc);
-    model->shared = moe_shared_bank(&model->desc);
-    model->adds_identity =
-        model->desc.num_identity_experts && !model->desc.tp_rank && !model->desc.ep_rank;
+    MOE_TRY(moe_desc_read(desc, &spec->desc));
+    MOE_TRY(moe_device_read(device, &spec->device));
+    MOE_TRY(check_request(spec->desc.backend));
+    spec->routed = moe_routed_bank(&spec->desc);
+    spec->shared = moe_shared_bank(&spec->desc);
+    spec->adds_identity =
+        spec->desc.num_identity_experts && !spec->desc.tp_rank && !spec->desc.ep_rank;
     return MOE_OK;
 }
 
@@ -173,10 +173,10 @@ static moe_status select_with_verdicts(const moe_demand *demand, moe_selection *
         moe_demand fitted = *demand;
         judge(kernels[i], &fitted, &verdicts[i]);
         if (verdicts[i].usable)
-            consider(kernels[i], &fitted.model, selection, &verdicts[i]);
+            consider(kernels[i], &fitted.spec, selection, &verdicts[i]);
     }
     if (!selection->backend)
-        return refuse(&demand->model, verdicts);
+        return refuse(&demand->spec, verdicts);
     for (int i = 0; i < KERNELS; i++)
         if (verdicts[i].selected)
             describe_choice(selection, &verdicts[i]);

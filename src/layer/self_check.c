@@ -26,8 +26,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static kind *passed;
 
 /* All that decides which code runs a bank is kept, and its sizes are not. */
-static moe_desc small_desc(const moe_model *model, const moe_bank *bank) {
-    const bool latent = bank == &model->routed && model->desc.latent_size;
+static moe_desc small_desc(const moe_layer_spec *spec, const moe_bank *bank) {
+    const bool latent = bank == &spec->routed && spec->desc.latent_size;
     moe_desc desc = {.size = sizeof desc,
                      .hidden_size = HIDDEN,
                      .intermediate_size = WIDTH,
@@ -39,35 +39,35 @@ static moe_desc small_desc(const moe_model *model, const moe_bank *bank) {
                      .weights = bank->encoding,
                      .activation_precision = bank->activation_bits,
                      .latent_size = latent ? LATENT : 0,
-                     .latent_dtype = model->desc.latent_dtype,
-                     .latent_norm_epsilon = model->desc.latent_norm_epsilon > 0.0f ? 1e-5f : 0.0f};
+                     .latent_dtype = spec->desc.latent_dtype,
+                     .latent_norm_epsilon = spec->desc.latent_norm_epsilon > 0.0f ? 1e-5f : 0.0f};
     desc.weights.group_size = (int32_t)moe_min(desc.weights.group_size, WIDTH);
     desc.weights.quantize = false;
     return desc;
 }
 
 static moe_status shrink(const moe_selection *whole, const moe_bank *bank, moe_selection *small) {
-    const moe_desc desc = small_desc(&whole->model, bank);
+    const moe_desc desc = small_desc(&whole->spec, bank);
     moe_demand demand;
-    MOE_TRY(moe_demand_read(&desc, &whole->model.device, &demand));
+    MOE_TRY(moe_demand_read(&desc, &whole->spec.device, &demand));
     *small = *whole;
     small->extra_bytes = 0;
-    small->model = demand.model;
-    small->model.routed.activation_bits = bank->activation_bits;
-    small->model.routed.expert_bytes = whole->backend->expert_bytes(&small->model.routed);
+    small->spec = demand.spec;
+    small->spec.routed.activation_bits = bank->activation_bits;
+    small->spec.routed.expert_bytes = whole->backend->expert_bytes(&small->spec.routed);
     if (small->monolithic)
-        small->fused_tokens = small->monolithic->monolithic->best_tokens(&small->model);
+        small->fused_tokens = small->monolithic->monolithic->best_tokens(&small->spec);
     return MOE_OK;
 }
 
 static bool has_passed(const moe_selection *small) {
-    const moe_device *device = &small->model.device;
+    const moe_device *device = &small->spec.device;
     for (const kind *k = passed; k; k = k->next) {
-        const moe_model *known = &k->small.model;
+        const moe_layer_spec *known = &k->small.spec;
         if (k->small.modular == small->modular && k->small.monolithic == small->monolithic &&
             known->device.index == device->index && known->device.arch == device->arch &&
             // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): normal form has no padding
-            memcmp(&known->desc, &small->model.desc, sizeof known->desc) == 0)
+            memcmp(&known->desc, &small->spec.desc, sizeof known->desc) == 0)
             return true;
     }
     return false;
@@ -97,15 +97,15 @@ static void draw_inputs(moe_dtype dtype, arrays *host) {
 
 /* Of a row's relative L2 error.  Rounding to 16 bits makes under 0.01. With 8 bits, a value that
  * differs in its last place can round to another code, and latent experts have more such values. */
-static double tolerance(const moe_model *model) {
-    if (model->routed.activation_bits != 8)
+static double tolerance(const moe_layer_spec *spec) {
+    if (spec->routed.activation_bits != 8)
         return 0.025;
-    return model->desc.latent_size ? 0.15 : 0.08;
+    return spec->desc.latent_size ? 0.15 : 0.08;
 }
 
 static moe_status compare(const moe_layer *layer, const arrays *host, int64_t tokens) {
-    const moe_model *model = &layer->chosen.model;
-    const moe_dtype dtype = model->desc.dtype;
+    const moe_layer_spec *spec = &layer->chosen.spec;
+    const moe_dtype dtype = spec->desc.dtype;
     for (int64_t t = 0; t < tokens; t++) {
         double error = 0.0, norm = 0.0;
         for (int64_t k = 0; k < HIDDEN; k++) {
@@ -114,14 +114,14 @@ static moe_status compare(const moe_layer *layer, const arrays *host, int64_t to
             error += off * off;
             norm += wanted * wanted;
         }
-        if (!(sqrt(error / norm) <= tolerance(model)))
+        if (!(sqrt(error / norm) <= tolerance(spec)))
             return MOE_FAIL(MOE_UNSUPPORTED,
                             "%s gives wrong results on %s: with %s weights, %s hidden states and "
                             "%d-bit activations, row %lld of %lld is off by %.1f%% from the "
                             "reference's. This is a fault in moekit, its compiler or the driver",
-                            moe_layer_kernel(layer, MOE_FROM_HIDDEN, tokens), model->device.name,
-                            model->routed.format.name, moe_dtype_name(dtype),
-                            model->routed.activation_bits, (long long)t, (long long)tokens,
+                            moe_layer_kernel(layer, MOE_FROM_HIDDEN, tokens), spec->device.name,
+                            spec->routed.format.name, moe_dtype_name(dtype),
+                            spec->routed.activation_bits, (long long)t, (long long)tokens,
                             100.0 * sqrt(error / norm));
     }
     return MOE_OK;
@@ -141,7 +141,7 @@ typedef struct trial {
 static size_t place(trial *t, void *memory) {
     moe_layer *layer = &t->layer;
     const size_t states =
-        (size_t)t->most_tokens * HIDDEN * moe_dtype_size(layer->chosen.model.desc.dtype);
+        (size_t)t->most_tokens * HIDDEN * moe_dtype_size(layer->chosen.spec.desc.dtype);
     moe_arena arena = {.base = memory};
     t->weights = moe_arena_take(&arena, moe_selection_bytes(&layer->chosen));
     /* All that dummy weights stage is act-order's two orders. */
@@ -158,12 +158,12 @@ static size_t place(trial *t, void *memory) {
 static moe_status prepare(trial *t, void *memory, void *stream) {
     moe_layer *layer = &t->layer;
     const moe_backend *backend = layer->chosen.backend;
-    const size_t row = HIDDEN * moe_dtype_size(layer->chosen.model.desc.dtype);
+    const size_t row = HIDDEN * moe_dtype_size(layer->chosen.spec.desc.dtype);
     (void)place(t, memory);
     moe_layer_place(layer, t->weights);
     t->call.stream = stream;
     if (backend->load)
-        MOE_TRY(backend->load(&layer->chosen.model));
+        MOE_TRY(backend->load(&layer->chosen.spec));
     MOE_TRY(moe_layer_load_dummy(layer, SEED, stream));
     MOE_TRY(t->ops.copy(layer->router[MOE_ROUTER_WEIGHT], t->host->router, EXPERTS * row, stream));
     MOE_TRY(
@@ -172,7 +172,7 @@ static moe_status prepare(trial *t, void *memory, void *stream) {
 }
 
 static moe_status forward(trial *t, int64_t tokens, void *output) {
-    const size_t bytes = (size_t)tokens * HIDDEN * moe_dtype_size(t->layer.chosen.model.desc.dtype);
+    const size_t bytes = (size_t)tokens * HIDDEN * moe_dtype_size(t->layer.chosen.spec.desc.dtype);
     t->call.tokens = tokens;
     MOE_TRY(t->ops.clear(t->call.output, bytes, t->call.stream));
     MOE_TRY(moe_forward(&t->layer, &t->call));
@@ -205,18 +205,18 @@ static moe_status run_trial(const moe_selection *small, const moe_memory_ops *op
                             int64_t most_tokens, moe_private_work *work, arrays *host) {
     trial t = {.layer = {.chosen = *small, .ops = &t.ops},
                .ops = *ops,
-               .context = {.device_index = small->model.device.index, .ops = ops},
+               .context = {.device_index = small->spec.device.index, .ops = ops},
                .call = {.size = sizeof t.call, .context = &t.context},
                .most_tokens = most_tokens,
                .host = host};
-    t.layer.chosen.model.router.weight = host->router; /* for now, so that logits get workspace */
-    t.ops.release = keep;                              /* the layer would free its staging */
+    t.layer.chosen.spec.router.weight = host->router; /* for now, so that logits get workspace */
+    t.ops.release = keep;                             /* the layer would free its staging */
     return ops->run_privately(place(&t, NULL), work, &t);
 }
 
 /* The reference rounds to FP8 where the kernels do. One thread does it sooner than a machine's
  * hundreds could start, and leaves none behind. */
-static moe_status find_wanted(const moe_model *small, arrays *host) {
+static moe_status find_wanted(const moe_layer_spec *small, arrays *host) {
     moe_desc desc = small->desc;
     moe_device cpu = MOE_DEVICE_INIT;
     moe_selection reference;
@@ -234,8 +234,8 @@ static moe_status find_wanted(const moe_model *small, arrays *host) {
 }
 
 static moe_status check_kind(const moe_selection *small, const moe_memory_ops *ops, arrays *host) {
-    draw_inputs(small->model.desc.dtype, host);
-    MOE_TRY(find_wanted(&small->model, host));
+    draw_inputs(small->spec.desc.dtype, host);
+    MOE_TRY(find_wanted(&small->spec, host));
     return run_trial(small, ops, MOST_TOKENS, run_kernels, host);
 }
 
@@ -258,7 +258,7 @@ static moe_status check_once(const moe_selection *small, const moe_memory_ops *o
 }
 
 moe_status moe_self_check(const moe_selection *selection, const moe_memory_ops *ops) {
-    const moe_bank *const banks[] = {&selection->model.routed, &selection->model.shared};
+    const moe_bank *const banks[] = {&selection->spec.routed, &selection->spec.shared};
     for (int i = 0; i < MOE_COUNT(banks); i++) {
         moe_selection small;
         if (!banks[i]->experts)

@@ -109,15 +109,15 @@ moe_status moe_layer_set_expert(moe_layer *layer, int32_t expert, const moe_matr
                                 const moe_matrix *up, const moe_matrix *down, void *stream) {
     if (!layer)
         return MOE_FAIL(MOE_INVALID, "layer is NULL");
-    const moe_model *model = &layer->chosen.model;
-    if (expert == MOE_SHARED_EXPERT && !model->desc.shared_intermediate_size)
+    const moe_layer_spec *spec = &layer->chosen.spec;
+    if (expert == MOE_SHARED_EXPERT && !spec->desc.shared_intermediate_size)
         return MOE_FAIL(MOE_INVALID, "the layer has no shared expert");
-    if (expert < MOE_SHARED_EXPERT || expert >= model->desc.num_experts)
+    if (expert < MOE_SHARED_EXPERT || expert >= spec->desc.num_experts)
         return MOE_FAIL(MOE_INVALID, "expert is %d, and num_experts is %d", expert,
-                        model->desc.num_experts);
+                        spec->desc.num_experts);
     if (!moe_layer_bank(layer, expert))
         return MOE_OK;
-    return moe_on_device(layer->ops, model->device.index, set_expert,
+    return moe_on_device(layer->ops, spec->device.index, set_expert,
                          &(expert_request){layer, expert, {gate, up, down}, stream});
 }
 
@@ -133,7 +133,7 @@ static moe_status set_router(void *argument) {
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++)
         if (layer->router[i])
             MOE_TRY(layer->ops->copy(layer->router[i], r->arrays[i],
-                                     moe_router_bytes(&layer->chosen.model.desc, i), r->stream));
+                                     moe_router_bytes(&layer->chosen.spec.desc, i), r->stream));
     MOE_TRY(layer->ops->wait(r->stream));
     layer->router_set = true;
     return MOE_OK;
@@ -164,26 +164,26 @@ moe_status moe_layer_set_router(moe_layer *layer, const moe_router *router, void
     router_request request;
     MOE_TRY(read_router(layer, router, &request));
     request.stream = stream;
-    return moe_on_device(layer->ops, layer->chosen.model.device.index, set_router, &request);
+    return moe_on_device(layer->ops, layer->chosen.spec.device.index, set_router, &request);
 }
 
 moe_status moe_layer_borrow_router(moe_layer *layer, const moe_router *router) {
     router_request request;
     MOE_TRY(read_router(layer, router, &request));
-    moe_model *model = &layer->chosen.model;
-    if (model->desc.latent_size)
+    moe_layer_spec *spec = &layer->chosen.spec;
+    if (spec->desc.latent_size)
         return MOE_FAIL(MOE_UNSUPPORTED, "a layer with latent experts cannot borrow its router");
     for (int i = 0; i < MOE_ROUTER_ARRAYS; i++) {
         const void *array = request.arrays[i];
         if ((uintptr_t)array % 16)
             return MOE_FAIL(MOE_INVALID, "moe_router.%s is not aligned to 16 bytes",
                             router_names[i]);
-        if (array && model->device.arch && layer->ops->on_host(array))
+        if (array && spec->device.arch && layer->ops->on_host(array))
             return MOE_FAIL(MOE_INVALID, "moe_router.%s is on the host, and the layer is on a GPU",
                             router_names[i]);
     }
     memcpy(layer->router, request.arrays, sizeof layer->router);
-    moe_place_router(model, layer->router);
+    moe_place_router(spec, layer->router);
     layer->router_set = true;
     return MOE_OK;
 }
@@ -199,8 +199,8 @@ static moe_status copy_weights(void *argument) {
     const copy_request *r = argument;
     const moe_layer *source = r->source;
     moe_layer *layer = r->layer;
-    const moe_bank *from[] = {&source->chosen.model.routed, &source->chosen.model.shared};
-    const moe_bank *to[] = {&layer->chosen.model.routed, &layer->chosen.model.shared};
+    const moe_bank *from[] = {&source->chosen.spec.routed, &source->chosen.spec.shared};
+    const moe_bank *to[] = {&layer->chosen.spec.routed, &layer->chosen.spec.shared};
     for (int i = 0; i < MOE_COUNT(from); i++)
         if (from[i]->experts)
             MOE_TRY(layer->ops->copy(to[i]->packed, from[i]->packed,
@@ -226,7 +226,7 @@ moe_status moe_layer_clone(const moe_layer *source, void *memory, size_t bytes, 
     copy_request request = {.source = source, .stream = stream};
     MOE_TRY(moe_layer_from(&source->chosen, memory, bytes, &request.layer));
     const moe_status status =
-        moe_on_device(source->ops, source->chosen.model.device.index, copy_weights, &request);
+        moe_on_device(source->ops, source->chosen.spec.device.index, copy_weights, &request);
     if (status == MOE_OK)
         *layer = request.layer;
     else

@@ -51,7 +51,7 @@ static statement state(moe_status status, const moe_layer *layer, const int32_t 
         (void)snprintf(failure.error, sizeof failure.error, "%s", moe_last_error());
         return failure;
     }
-    const moe_desc *desc = &layer->chosen.model.desc;
+    const moe_desc *desc = &layer->chosen.spec.desc;
     const moe_rank *rank = moe_rank_of(layer);
     return (statement){.values = {FIELDS(VALUE) rank->collectives.all_reduce != NULL,
                                   checksum(placement, desc->ep_size, rank->slots)}};
@@ -113,8 +113,8 @@ moe_status moe_ranks_agree(const moe_collectives *collectives, moe_status status
     g.all = calloc((size_t)collectives->ranks, sizeof own);
     if (!g.all)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for %d ranks", collectives->ranks);
-    moe_status met = moe_on_device(g.ops, layer ? layer->chosen.model.device.index : -1,
-                                   allocate_and_gather, &g);
+    moe_status met =
+        moe_on_device(g.ops, layer ? layer->chosen.spec.device.index : -1, allocate_and_gather, &g);
     if (status != MOE_OK)
         met = MOE_FAIL(status, "%s", own.error);
     else if (met == MOE_OK)
@@ -155,7 +155,7 @@ moe_status moe_ranks_agree_on_call(const moe_layer *layer, const moe_call *call,
                     rank->reports,
                     sizeof own,
                     (uint8_t *)rank->device_reports};
-    const moe_status met = moe_on_device(layer->ops, layer->chosen.model.device.index, gather, &g);
+    const moe_status met = moe_on_device(layer->ops, layer->chosen.spec.device.index, gather, &g);
     if (status != MOE_OK)
         return MOE_FAIL(status, "%s", own.error);
     return met != MOE_OK ? met : compare_calls(rank->reports, rank->collectives.ranks);

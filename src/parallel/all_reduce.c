@@ -17,11 +17,11 @@ typedef struct buffers {
 
 static bool sums_in_order(const moe_layer *layer) {
     const moe_collectives *c = &moe_rank_of(layer)->collectives;
-    return c->exchange && (!c->all_reduce || layer->chosen.model.desc.batch_invariant);
+    return c->exchange && (!c->all_reduce || layer->chosen.spec.desc.batch_invariant);
 }
 
 static buffers place(const moe_layer *layer, int64_t tokens, void *memory) {
-    const moe_desc *desc = &layer->chosen.model.desc;
+    const moe_desc *desc = &layer->chosen.spec.desc;
     const size_t routing = (size_t)(tokens * desc->top_k) * sizeof(int32_t);
     const int32_t ranks = moe_rank_count(desc);
     moe_arena arena = {.base = memory};
@@ -46,7 +46,7 @@ static size_t workspace(const moe_layer *layer, int64_t tokens) {
 
 /* For the ids that a call brings, or reports after moe_keep_routing. */
 static moe_assignment assignment_of(const moe_layer *layer, const moe_call *call) {
-    const moe_desc *desc = &layer->chosen.model.desc;
+    const moe_desc *desc = &layer->chosen.spec.desc;
     const bool given = call->entry == MOE_FROM_IDS;
     return (moe_assignment){.ids = given ? call->ids : call->ids_out,
                             .ids_dtype = given ? call->ids_dtype : MOE_I32,
@@ -60,14 +60,14 @@ static moe_assignment assignment_of(const moe_layer *layer, const moe_call *call
 }
 
 static moe_status run_placed(const moe_layer *layer, const moe_call *call, const buffers *b) {
-    const moe_model *model = &layer->chosen.model;
+    const moe_layer_spec *spec = &layer->chosen.spec;
     const bool given = call->entry == MOE_FROM_IDS;
     moe_assignment a = assignment_of(layer, call);
     moe_placement_attach(layer, &a);
     a.assigned_ids = b->assigned_ids;
     if (!given)
         MOE_TRY(moe_route(layer, call));
-    MOE_TRY(moe_rank_of(layer)->stages->assign(&model->device, &a, call->stream));
+    MOE_TRY(moe_rank_of(layer)->stages->assign(&spec->device, &a, call->stream));
     const moe_call local =
         moe_call_from_ids(*call, b->assigned_ids, given ? call->weights : call->weights_out,
                           given ? call->weights_dtype : MOE_F32);
@@ -83,24 +83,24 @@ static moe_status run_experts(const moe_layer *layer, moe_call call, const buffe
         return run_placed(layer, &call, b);
     MOE_TRY(moe_passes_forward(layer, &call));
     const moe_assignment counting = assignment_of(layer, &call);
-    return rank->stages->assign(&layer->chosen.model.device, &counting, call.stream);
+    return rank->stages->assign(&layer->chosen.spec.device, &counting, call.stream);
 }
 
 /* A reduce-scatter and an all-gather, which move as many bytes as a ring does. */
 static moe_status sum_in_order(const moe_layer *layer, void *values, const buffers *b,
                                void *stream) {
-    const moe_model *model = &layer->chosen.model;
+    const moe_layer_spec *spec = &layer->chosen.spec;
     const moe_rank *rank = moe_rank_of(layer);
     const moe_collectives *c = &rank->collectives;
-    const size_t bytes = (size_t)b->share * moe_dtype_size(model->desc.dtype);
-    const moe_rank_sum sum = {b->parts, b->summed, b->share, c->ranks, model->desc.dtype};
+    const size_t bytes = (size_t)b->share * moe_dtype_size(spec->desc.dtype);
+    const moe_rank_sum sum = {b->parts, b->summed, b->share, c->ranks, spec->desc.dtype};
     MOE_TRY(moe_exchange(c, &(moe_transfer){values, b->parts, bytes, false}, 1, stream));
-    MOE_TRY(rank->stages->sum(&model->device, &sum, stream));
+    MOE_TRY(rank->stages->sum(&spec->device, &sum, stream));
     return moe_exchange(c, &(moe_transfer){b->summed, values, bytes, true}, 1, stream);
 }
 
 static moe_status run_round(const moe_layer *layer, moe_call call) {
-    const moe_desc *desc = &layer->chosen.model.desc;
+    const moe_desc *desc = &layer->chosen.spec.desc;
     const moe_collectives *c = &moe_rank_of(layer)->collectives;
     const buffers b = place(layer, call.tokens, call.workspace);
     const int64_t count = call.tokens * desc->hidden_size;
@@ -137,7 +137,7 @@ static moe_status forward(const moe_layer *layer, const moe_call *call) {
         return MOE_OK;
     const int64_t step = moe_even_pass(call->tokens, MOE_ROUND_ROWS);
     for (int64_t first = 0; first < call->tokens; first += step)
-        MOE_TRY(run_round(layer, moe_call_slice(&layer->chosen.model, *call, first,
+        MOE_TRY(run_round(layer, moe_call_slice(&layer->chosen.spec, *call, first,
                                                 moe_min(step, call->tokens - first))));
     return MOE_OK;
 }

@@ -28,21 +28,21 @@ static moe_status read_request(const moe_parallel *given, plan *p) {
 
 static moe_status read_demand(const moe_desc *desc, const moe_device *device, plan *p,
                               moe_demand *demand) {
-    moe_model *model = &demand->model;
+    moe_layer_spec *spec = &demand->spec;
     MOE_TRY(moe_demand_read(desc, device, demand));
-    if ((int64_t)model->desc.tp_size * model->desc.ep_size > MOST_RANKS)
+    if ((int64_t)spec->desc.tp_size * spec->desc.ep_size > MOST_RANKS)
         return MOE_FAIL(MOE_INVALID, "tp_size is %d and ep_size %d, which makes over %d ranks",
-                        model->desc.tp_size, model->desc.ep_size, MOST_RANKS);
+                        spec->desc.tp_size, spec->desc.ep_size, MOST_RANKS);
     if (!p->asked.placement)
         return MOE_OK;
     int32_t experts = 0;
-    MOE_TRY(moe_placement_read(&model->desc, p->asked.placement, p->asked.slots, p->rank.positions,
+    MOE_TRY(moe_placement_read(&spec->desc, p->asked.placement, p->asked.slots, p->rank.positions,
                                &experts));
-    moe_desc undealt = model->desc;
+    moe_desc undealt = spec->desc;
     undealt.ep_size = 1;
     undealt.ep_rank = 0;
-    model->routed = moe_routed_bank(&undealt);
-    model->routed.experts = model->routed.width ? experts : 0;
+    spec->routed = moe_routed_bank(&undealt);
+    spec->routed.experts = spec->routed.width ? experts : 0;
     p->rank.slots = p->asked.slots;
     demand->needs_ids = "a placement";
     return MOE_OK;
@@ -63,7 +63,7 @@ static moe_status select_kernels(const moe_desc *desc, const moe_device *device,
     moe_demand demand;
     MOE_TRY(read_demand(desc, device, p, &demand));
     MOE_TRY(moe_select_for(&demand, &p->selection));
-    p->selection.extra_bytes = place_extra(&demand.model.desc, &p->rank, NULL);
+    p->selection.extra_bytes = place_extra(&demand.spec.desc, &p->rank, NULL);
     return MOE_OK;
 }
 
@@ -87,31 +87,31 @@ moe_status moe_parallel_part(const moe_desc *desc, const moe_device *device,
     plan p;
     MOE_TRY(read_request(parallel, &p));
     MOE_TRY(select_kernels(desc, device, &p));
-    const moe_model *model = &p.selection.model;
+    const moe_layer_spec *spec = &p.selection.spec;
     const moe_rank_part found = {.packed_size = moe_selection_bytes(&p.selection),
-                                 .bytes_per_token = bytes_per_token(&model->desc),
-                                 .first_expert = p.rank.slots ? -1 : model->routed.first_expert,
-                                 .experts = model->routed.experts,
-                                 .first_feature = model->routed.first_feature,
-                                 .features = model->routed.width,
-                                 .first_shared_feature = model->shared.first_feature,
-                                 .shared_features = model->shared.width};
+                                 .bytes_per_token = bytes_per_token(&spec->desc),
+                                 .first_expert = p.rank.slots ? -1 : spec->routed.first_expert,
+                                 .experts = spec->routed.experts,
+                                 .first_feature = spec->routed.first_feature,
+                                 .features = spec->routed.width,
+                                 .first_shared_feature = spec->shared.first_feature,
+                                 .shared_features = spec->shared.width};
     return moe_struct_write("moe_rank_part", part, &found, sizeof found);
 }
 
 static moe_status check_collectives(const plan *p) {
-    const moe_model *model = &p->selection.model;
+    const moe_layer_spec *spec = &p->selection.spec;
     const moe_collectives *c = &p->rank.collectives;
     if (!c->exchange)
         return MOE_OK;
-    if (c->on_gpu != (model->device.arch != 0))
+    if (c->on_gpu != (spec->device.arch != 0))
         return MOE_FAIL(MOE_UNSUPPORTED, "the collectives take %s memory, and the layer is on %s",
                         c->on_gpu ? "GPU" : "host", c->on_gpu ? "the CPU" : "a GPU");
-    if (c->ranks != moe_rank_count(&model->desc) || c->rank != moe_rank_index(&model->desc))
+    if (c->ranks != moe_rank_count(&spec->desc) || c->rank != moe_rank_index(&spec->desc))
         return MOE_FAIL(MOE_INVALID,
                         "the description's tp and ep fields make this rank %d of %d, and in the "
                         "collectives it is %d of %d",
-                        moe_rank_index(&model->desc), moe_rank_count(&model->desc), c->rank,
+                        moe_rank_index(&spec->desc), moe_rank_count(&spec->desc), c->rank,
                         c->ranks);
     return MOE_OK;
 }
@@ -121,20 +121,20 @@ static moe_status load_stages(void *argument) {
     const moe_rank *rank = moe_rank_of(layer);
     if ((uintptr_t)rank->counts % sizeof *rank->counts)
         return MOE_FAIL(MOE_INVALID, "token_counts is not aligned to 8 bytes");
-    if (rank->counts && layer->chosen.model.device.arch && layer->ops->on_host(rank->counts))
+    if (rank->counts && layer->chosen.spec.device.arch && layer->ops->on_host(rank->counts))
         return MOE_FAIL(MOE_INVALID, "token_counts is on the host, and the layer is on a GPU");
     return rank->stages->load ? rank->stages->load() : MOE_OK;
 }
 
 static moe_status wrap(moe_layer *layer, const plan *p) {
-    const moe_device *device = &layer->chosen.model.device;
+    const moe_device *device = &layer->chosen.spec.device;
     moe_rank *rank =
         malloc(sizeof *rank + (size_t)p->rank.collectives.ranks * sizeof(moe_call_report));
     if (!rank)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a layer");
     *rank = p->rank;
     rank->reports = (moe_call_report *)(rank + 1);
-    (void)place_extra(&layer->chosen.model.desc, rank, layer->extra);
+    (void)place_extra(&layer->chosen.spec.desc, rank, layer->extra);
     rank->wrapper = moe_all_reduce_wrapper;
     rank->wrapper.positions = rank->slots ? rank->positions : NULL;
     rank->stages = moe_stages_for(device);

@@ -74,25 +74,25 @@ static moe_status copy_table(void *argument) {
 }
 
 moe_status moe_placement_upload(const moe_layer *layer, const int32_t *placement, void *stream) {
-    const moe_model *model = &layer->chosen.model;
-    const size_t bytes = moe_placement_bytes(&model->desc, moe_rank_of(layer)->slots);
+    const moe_layer_spec *spec = &layer->chosen.spec;
+    const size_t bytes = moe_placement_bytes(&spec->desc, moe_rank_of(layer)->slots);
     upload u = {layer, calloc(1, bytes), bytes, stream};
     if (!u.table)
         return MOE_FAIL(MOE_OUT_OF_MEMORY, "out of host memory for a placement");
-    fill_table(&model->desc, placement, moe_rank_of(layer)->slots, u.table);
-    const moe_status status = moe_on_device(layer->ops, model->device.index, copy_table, &u);
+    fill_table(&spec->desc, placement, moe_rank_of(layer)->slots, u.table);
+    const moe_status status = moe_on_device(layer->ops, spec->device.index, copy_table, &u);
     free(u.table);
     return status;
 }
 
 void moe_placement_attach(const moe_layer *layer, moe_assignment *a) {
     a->starts = layer->extra;
-    a->homes = homes_in(layer->extra, &layer->chosen.model.desc);
+    a->homes = homes_in(layer->extra, &layer->chosen.spec.desc);
 }
 
 static moe_status read_change(const moe_layer *layer, const int32_t *placement,
                               int16_t positions[MOE_MAX_EXPERTS]) {
-    const moe_desc *desc = &layer->chosen.model.desc;
+    const moe_desc *desc = &layer->chosen.spec.desc;
     const moe_rank *rank = moe_rank_of(layer);
     int32_t before = 0, after = 0;
     if (!placement)
@@ -115,7 +115,7 @@ moe_status moe_layer_set_placement(moe_layer *layer, const int32_t *placement, v
     MOE_TRY(moe_ranks_agree(&rank->collectives, read_change(layer, placement, positions), layer,
                             placement, stream));
     MOE_TRY(moe_placement_upload(layer, placement, stream));
-    layer->experts_missing = layer->chosen.model.shared.experts && !layer->expert_set[0];
+    layer->experts_missing = layer->chosen.spec.shared.experts && !layer->expert_set[0];
     for (int32_t e = 0; e < MOE_MAX_EXPERTS; e++) {
         layer->expert_set[e + 1] &= positions[e] == rank->positions[e];
         rank->positions[e] = positions[e];

@@ -29,7 +29,7 @@ def test_each_layout_expands_to_its_values(layout, device):
     matrix = quantization.read([NAME], {k: v.to(device) for k, v in parts.items()}, (160, 256))
     torch.testing.assert_close(matrix.dequantized(), values, rtol=3e-7, atol=0)
     assert format_of(matrix.encoding()) == format_of(quantization.declared([NAME]))
-    gate, up = matrix.halves(interleaved=True)
+    gate, up = matrix.gate_and_up(interleaved=True)
     assert gate.shape == (80, 256)
     assert torch.equal(up.dequantized(), matrix.dequantized()[1::2])
 
@@ -71,7 +71,7 @@ def test_fused_halves_may_have_their_own_scales(exporter):
         key: torch.cat([torch.atleast_1d(gate[key]), torch.atleast_1d(up[key])]) for key in gate
     }
     fused = Quantization({}).read([NAME], parts, (64, 64))
-    for half, values in zip(fused.halves(), (gate_values, up_values), strict=True):
+    for half, values in zip(fused.gate_and_up(), (gate_values, up_values), strict=True):
         torch.testing.assert_close(half.dequantized(), values, rtol=3e-7, atol=0)
     with pytest.raises(OSError, match="two scales"):
         fused.dequantized()

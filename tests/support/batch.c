@@ -104,12 +104,12 @@ static double bank_tolerance(const moe_bank *bank) {
 }
 
 double tolerance_of(const moe_layer *layer) {
-    const moe_model *model = &layer->chosen.model;
-    const double tolerance = fmax(bank_tolerance(&model->routed), bank_tolerance(&model->shared));
+    const moe_layer_spec *spec = &layer->chosen.spec;
+    const double tolerance = fmax(bank_tolerance(&spec->routed), bank_tolerance(&spec->shared));
     /* Rounding the latent states to 16 bits tips some of their 8-bit roundings. */
-    if (model->desc.latent_size && model->routed.activation_bits == 8)
+    if (spec->desc.latent_size && spec->routed.activation_bits == 8)
         return fmax(tolerance, 0.06);
-    const bool unrounded = model->desc.dtype == MOE_F32 && tolerance == 0.01;
+    const bool unrounded = spec->desc.dtype == MOE_F32 && tolerance == 0.01;
     return unrounded && strcmp(layer->chosen.backend->name, "reference") == 0 ? 1e-5 : tolerance;
 }
 

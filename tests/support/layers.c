@@ -125,15 +125,15 @@ static void print_options(FILE *out, const moe_desc *d) {
         (void)fprintf(out, " tp%d/%d ep%d/%d", d->tp_rank, d->tp_size, d->ep_rank, d->ep_size);
 }
 
-static void describe(const char *label, const moe_model *model, char *title, size_t bytes) {
-    const moe_desc *d = &model->desc;
+static void describe(const char *label, const moe_layer_spec *spec, char *title, size_t bytes) {
+    const moe_desc *d = &spec->desc;
     FILE *out = fmemopen(title, bytes - 1, "w");
     if (!out)
         abort();
     (void)fprintf(out, "%s%s", label, *label ? " " : "");
     print_encoding(out, &d->weights);
     (void)fprintf(out, " x %s a%d H%d I%d E%d k%d", moe_dtype_name(d->dtype),
-                  model->routed.activation_bits, d->hidden_size, d->intermediate_size,
+                  spec->routed.activation_bits, d->hidden_size, d->intermediate_size,
                   d->num_experts, d->top_k);
     print_options(out, d);
     (void)fclose(out);
@@ -175,8 +175,8 @@ static bool begin_turn(walk *w, int32_t kernel, bool first) {
     }
     if (!succeeded(moe_select(&w->desc, suite_device(), &chosen)))
         return false;
-    const uint32_t precisions = 1U << ((chosen.model.routed.activation_bits == 8) +
-                                       2 * (chosen.model.shared.activation_bits == 8));
+    const uint32_t precisions = 1U << ((chosen.spec.routed.activation_bits == 8) +
+                                       2 * (chosen.spec.shared.activation_bits == 8));
     if (w->precisions_seen & precisions)
         return false;
     w->precisions_seen |= precisions;
@@ -187,7 +187,7 @@ static bool begin_turn(walk *w, int32_t kernel, bool first) {
     if (w->reference && w->omits_reference)
         return false;
     char title[224] = "";
-    describe(w->label, &chosen.model, title, sizeof title);
+    describe(w->label, &chosen.spec, title, sizeof title);
     return case_begin(kernel, w->desc.weights.format, title) &&
            create_layer(w, verdict.packed_size);
 }

@@ -30,8 +30,8 @@ static moe_layer *reference_layer(pool *p, int rounding) {
     memcpy(desc.backend, "reference", sizeof "reference");
     require(moe_layer_create(&desc, &cpu, NULL, 0, &layer));
     /* A device chooses a precision for each bank, which no request can spell out. */
-    layer->chosen.model.routed.activation_bits = rounding & FP8_ROUTED ? 8 : 16;
-    layer->chosen.model.shared.activation_bits = rounding & FP8_SHARED ? 8 : 16;
+    layer->chosen.spec.routed.activation_bits = rounding & FP8_ROUTED ? 8 : 16;
+    layer->chosen.spec.shared.activation_bits = rounding & FP8_SHARED ? 8 : 16;
     require(moe_layer_load_dummy(layer, DUMMY_SEED, NULL));
     return p->references[rounding] = layer;
 }
@@ -172,9 +172,9 @@ static bool rounds_to_fp8(const moe_bank *bank) {
 }
 
 const answer *pool_answer(pool *p, const moe_layer *layer, moe_entry entry) {
-    const moe_model *model = &layer->chosen.model;
-    const int rounding = (rounds_to_fp8(&model->routed) ? FP8_ROUTED : 0) |
-                         (rounds_to_fp8(&model->shared) ? FP8_SHARED : 0);
+    const moe_layer_spec *spec = &layer->chosen.spec;
+    const int rounding = (rounds_to_fp8(&spec->routed) ? FP8_ROUTED : 0) |
+                         (rounds_to_fp8(&spec->shared) ? FP8_SHARED : 0);
     answer *a = &p->answers[rounding][entry];
     if (a->output)
         return a;

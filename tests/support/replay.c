@@ -45,7 +45,7 @@ static void *skip_rows(const void *array, int64_t rows, int64_t row_bytes) {
 /* The calls take consecutive rows of the rig's arrays, and all use its workspace. */
 static moe_status run_calls(void *argument) {
     const lane *l = argument;
-    const moe_desc *d = &l->layer->chosen.model.desc;
+    const moe_desc *d = &l->layer->chosen.spec.desc;
     const int64_t row = d->hidden_size * (int64_t)moe_dtype_size(d->dtype), word = 4;
     moe_call call = l->rig.call;
     for (int i = 0; i < GRAPH_CALLS; i++) {

@@ -68,8 +68,8 @@ static size_t after_guard(size_t used, size_t alignment) {
     return (size_t)moe_round_up((int64_t)used + GUARD, ALIGNED) + alignment;
 }
 
-static void lay_out(rig *r, const moe_model *model, const moe_call *c) {
-    const size_t value = moe_dtype_size(model->desc.dtype), k = (size_t)model->desc.top_k;
+static void lay_out(rig *r, const moe_layer_spec *spec, const moe_call *c) {
+    const size_t value = moe_dtype_size(spec->desc.dtype), k = (size_t)spec->desc.top_k;
     const size_t elements[RIG_ARRAYS] = {value,
                                          moe_dtype_size(c->logits_dtype),
                                          moe_dtype_size(c->ids_dtype),
@@ -77,8 +77,8 @@ static void lay_out(rig *r, const moe_model *model, const moe_call *c) {
                                          value,
                                          sizeof *c->ids_out,
                                          sizeof *c->weights_out};
-    const size_t hidden = (size_t)model->desc.hidden_size;
-    const size_t widths[RIG_ARRAYS] = {hidden, (size_t)model->routing.experts, k, k, hidden, k, k};
+    const size_t hidden = (size_t)spec->desc.hidden_size;
+    const size_t widths[RIG_ARRAYS] = {hidden, (size_t)spec->routing.experts, k, k, hidden, k, k};
     size_t used = 0;
     for (int i = 0; i < RIG_ARRAYS; i++) {
         const bool vectors = on_gpu() && (i == 0 || i == FIRST_RESULT);
@@ -109,7 +109,7 @@ bool rig_load(rig *r, const moe_layer *layer, const moe_call *host) {
     const moe_memory_ops *ops = suite_memory();
     const size_t workspace =
         host->workspace_size ? host->workspace_size : moe_workspace_size(layer, host->tokens);
-    lay_out(r, &layer->chosen.model, host);
+    lay_out(r, &layer->chosen.spec, host);
     draw_image(r, host);
     if (!block_reserve(&r->memory, r->image_bytes + workspace + GUARD))
         return false;

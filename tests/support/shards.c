@@ -35,7 +35,7 @@ static bool regroups(const moe_bank *bank, int32_t ranks) {
 }
 
 static void check_rank_sum(pool *p, const walk *w, int32_t tp_size, int32_t ep_size) {
-    const moe_model *whole = &w->layer->chosen.model;
+    const moe_layer_spec *whole = &w->layer->chosen.spec;
     const int64_t counts[BATCHES] = {w->reference ? 1 : 3, w->reference ? 4 : 37};
     batch batches[BATCHES];
     float *sums[BATCHES];

@@ -11,7 +11,7 @@
 #include <stdio.h>
 
 typedef struct scratch {
-    const moe_model *model;
+    const moe_layer_spec *spec;
     const moe_call *call;
     moe_cpu_routes routes;
     int32_t *starts, *row_tokens;
@@ -20,50 +20,50 @@ typedef struct scratch {
     void *bank;
 } scratch;
 
-static int64_t panels_of(const moe_model *model) {
-    return moe_ceil_div(model->routed.hidden, MOE_CPU_PANEL);
+static int64_t panels_of(const moe_layer_spec *spec) {
+    return moe_ceil_div(spec->routed.hidden, MOE_CPU_PANEL);
 }
 
-static scratch place(const moe_model *model, int64_t tokens, moe_arena *arena) {
-    const int64_t slots = tokens * model->desc.top_k;
+static scratch place(const moe_layer_spec *spec, int64_t tokens, moe_arena *arena) {
+    const int64_t slots = tokens * spec->desc.top_k;
     const size_t per_slot = (size_t)slots * 4, per_token = (size_t)tokens * sizeof(float);
-    scratch s = {.model = model};
+    scratch s = {.spec = spec};
     s.routes.ids = moe_arena_take(arena, per_slot);
     s.routes.weights = moe_arena_take(arena, per_slot);
     s.routes.gates = moe_arena_take(arena, per_token);
-    s.routes.logits = moe_arena_take(arena, per_token * moe_router_rows(&model->desc));
-    s.starts = moe_arena_take(arena, (model->routed.experts + 2) * sizeof *s.starts);
+    s.routes.logits = moe_arena_take(arena, per_token * moe_router_rows(&spec->desc));
+    s.starts = moe_arena_take(arena, (spec->routed.experts + 2) * sizeof *s.starts);
     s.row_tokens = moe_arena_take(arena, per_slot);
     s.row_weights = moe_arena_take(arena, per_slot);
-    s.routes.hidden = s.sums = moe_arena_take(arena, per_token * panels_of(model) * MOE_CPU_PANEL);
-    s.bank = moe_arena_take(arena, moe_max(moe_cpu_bank_scratch(&model->routed, slots),
-                                           moe_cpu_bank_scratch(&model->shared, tokens)));
+    s.routes.hidden = s.sums = moe_arena_take(arena, per_token * panels_of(spec) * MOE_CPU_PANEL);
+    s.bank = moe_arena_take(arena, moe_max(moe_cpu_bank_scratch(&spec->routed, slots),
+                                           moe_cpu_bank_scratch(&spec->shared, tokens)));
     return s;
 }
 
-static size_t workspace(const moe_model *model, int64_t tokens) {
+static size_t workspace(const moe_layer_spec *spec, int64_t tokens) {
     moe_arena arena = {0};
-    place(model, tokens, &arena);
+    place(spec, tokens, &arena);
     return arena.used;
 }
 
-static scratch begin(const moe_model *model, const moe_call *call) {
-    scratch s = place(model, call->tokens, &(moe_arena){.base = call->workspace});
+static scratch begin(const moe_layer_spec *spec, const moe_call *call) {
+    scratch s = place(spec, call->tokens, &(moe_arena){.base = call->workspace});
     s.call = call;
-    moe_cpu_route(model, call, &s.routes);
+    moe_cpu_route(spec, call, &s.routes);
     return s;
 }
 
-static moe_status route(const moe_model *model, const moe_pass *pass) {
-    begin(model, &pass->call);
+static moe_status route(const moe_layer_spec *spec, const moe_pass *pass) {
+    begin(spec, &pass->call);
     return MOE_OK;
 }
 
 /* A stable counting sort. Counts are kept two places up, so that summing them gives cursors one
  * place up, which end as the starts. */
 static moe_cpu_rows sort_rows(const scratch *s) {
-    const moe_bank *bank = &s->model->routed;
-    const int32_t k = s->model->desc.top_k, slots = (int32_t)s->call->tokens * k;
+    const moe_bank *bank = &s->spec->routed;
+    const int32_t k = s->spec->desc.top_k, slots = (int32_t)s->call->tokens * k;
     memset(s->starts, 0, (bank->experts + 2) * sizeof *s->starts);
     for (int32_t slot = 0; slot < slots; slot++) {
         const int32_t local = s->routes.ids[slot] - bank->first_expert;
@@ -100,7 +100,7 @@ static void clear_sums(const void *context, int64_t first, int64_t end) {
 /* An item is a token. */
 static void add_identity_experts(const void *context, int64_t first, int64_t end) {
     const scratch *s = context;
-    const moe_desc *desc = &s->model->desc;
+    const moe_desc *desc = &s->spec->desc;
     const moe_cpu_stages *stages = moe_cpu_best_stages();
     const size_t size = moe_dtype_size(desc->dtype);
     const int64_t hidden = desc->hidden_size;
@@ -122,8 +122,8 @@ static void add_identity_experts(const void *context, int64_t first, int64_t end
 static void write_output(const void *context, int64_t first, int64_t end) {
     const scratch *s = context;
     const moe_cpu_stages *stages = moe_cpu_best_stages();
-    const moe_dtype dtype = s->model->desc.dtype;
-    const int64_t hidden = s->model->routed.hidden;
+    const moe_dtype dtype = s->spec->desc.dtype;
+    const int64_t hidden = s->spec->routed.hidden;
     for (int64_t t = first; t < end; t++)
         for (int64_t k = 0; k < hidden; k += MOE_CPU_PANEL)
             stages->narrow(s->sums + k * s->call->tokens + t * MOE_CPU_PANEL,
@@ -132,20 +132,20 @@ static void write_output(const void *context, int64_t first, int64_t end) {
                            dtype);
 }
 
-static moe_status forward(const moe_model *model, const moe_pass *pass) {
+static moe_status forward(const moe_layer_spec *spec, const moe_pass *pass) {
     const moe_call *call = &pass->call;
-    const scratch s = begin(model, call);
-    const int64_t panels = panels_of(model), piece = sizeof(float[MOE_CPU_PANEL]);
-    if (model->shared.experts)
-        moe_cpu_weigh_shared(model, call, &s.routes);
+    const scratch s = begin(spec, call);
+    const int64_t panels = panels_of(spec), piece = sizeof(float[MOE_CPU_PANEL]);
+    if (spec->shared.experts)
+        moe_cpu_weigh_shared(spec, call, &s.routes);
     moe_cpu_run(&(moe_cpu_job){&s, panels, call->tokens * piece, clear_sums, NULL});
     moe_cpu_rows rows = sort_rows(&s);
-    moe_cpu_run_bank(&model->routed, call, &rows, s.bank, s.sums);
-    if (model->shared.experts) {
+    moe_cpu_run_bank(&spec->routed, call, &rows, s.bank, s.sums);
+    if (spec->shared.experts) {
         rows = every_token(&s);
-        moe_cpu_run_bank(&model->shared, call, &rows, s.bank, s.sums);
+        moe_cpu_run_bank(&spec->shared, call, &rows, s.bank, s.sums);
     }
-    if (model->adds_identity)
+    if (spec->adds_identity)
         moe_cpu_run(&(moe_cpu_job){&s, call->tokens, panels * piece, add_identity_experts, NULL});
     moe_cpu_run(&(moe_cpu_job){&s, call->tokens, panels * piece, write_output, NULL});
     return MOE_OK;

@@ -21,11 +21,11 @@ typedef struct moe_cpu_routes {
     float *hidden;  /* [T, H] */
 } moe_cpu_routes;
 
-void moe_cpu_route(const moe_model *model, const moe_call *call, const moe_cpu_routes *routes);
-void moe_cpu_weigh_shared(const moe_model *model, const moe_call *call,
+void moe_cpu_route(const moe_layer_spec *spec, const moe_call *call, const moe_cpu_routes *routes);
+void moe_cpu_weigh_shared(const moe_layer_spec *spec, const moe_call *call,
                           const moe_cpu_routes *routes);
 
-moe_status moe_cpu_project(const moe_model *model, const moe_projection *p, void *stream);
+moe_status moe_cpu_project(const moe_layer_spec *spec, const moe_projection *p, void *stream);
 
 /* A bank's work: rows, each a token on its way through an expert, sorted by expert. */
 typedef struct moe_cpu_rows {

@@ -6,7 +6,7 @@
 enum { TILE = MOE_CPU_ROUTER_TILE };
 
 typedef struct routing {
-    const moe_model *model;
+    const moe_layer_spec *spec;
     const moe_call *call;
     const moe_cpu_routes *routes;
     const moe_cpu_stages *stages;
@@ -20,21 +20,21 @@ typedef struct product {
     float *out;
 } product;
 
-static routing routing_of(const moe_model *model, const moe_call *call,
+static routing routing_of(const moe_layer_spec *spec, const moe_call *call,
                           const moe_cpu_routes *routes) {
-    return (routing){model, call, routes, moe_cpu_best_stages()};
+    return (routing){spec, call, routes, moe_cpu_best_stages()};
 }
 
 static void widen_tokens(const void *context, int64_t first, int64_t end) {
     const routing *r = context;
-    const moe_desc *desc = &r->model->desc;
+    const moe_desc *desc = &r->spec->desc;
     const int64_t start = first * desc->hidden_size;
     r->stages->widen((const uint8_t *)r->call->hidden + start * moe_dtype_size(desc->dtype),
                      desc->dtype, (end - first) * desc->hidden_size, r->routes->hidden + start);
 }
 
 static void multiply_tile(const product *p, int64_t token, int64_t tokens, int64_t row) {
-    const moe_desc *desc = &p->routing->model->desc;
+    const moe_desc *desc = &p->routing->spec->desc;
     const int64_t width = desc->hidden_size;
     const void *weights[TILE];
     float logits[TILE][TILE];
@@ -64,13 +64,13 @@ static void multiply_tiles(const void *context, int64_t first, int64_t end) {
 }
 
 static void widen_hidden(const routing *r) {
-    const int64_t row_bytes = r->model->desc.hidden_size * (int64_t)sizeof(float);
+    const int64_t row_bytes = r->spec->desc.hidden_size * (int64_t)sizeof(float);
     moe_cpu_run(&(moe_cpu_job){r, r->call->tokens, row_bytes, widen_tokens, NULL});
 }
 
 static void multiply(const routing *r, const void *matrix, int64_t rows, float *out) {
     const int64_t tiles = moe_ceil_div(r->call->tokens, TILE) * moe_ceil_div(rows, TILE);
-    const int64_t tile_bytes = r->model->desc.hidden_size * (int64_t)sizeof(float) * TILE;
+    const int64_t tile_bytes = r->spec->desc.hidden_size * (int64_t)sizeof(float) * TILE;
     moe_cpu_run(
         &(moe_cpu_job){&(product){r, matrix, rows, out}, tiles, tile_bytes, multiply_tiles, NULL});
 }
@@ -78,8 +78,8 @@ static void multiply(const routing *r, const void *matrix, int64_t rows, float *
 static void choose(const void *context, int64_t first, int64_t end) {
     const routing *r = context;
     const moe_call *call = r->call;
-    const int64_t experts = r->model->routing.experts, k = r->model->desc.top_k;
-    const float *bias = r->model->router.bias;
+    const int64_t experts = r->spec->routing.experts, k = r->spec->desc.top_k;
+    const float *bias = r->spec->router.bias;
     for (int64_t t = first; t < end; t++) {
         float *logits = r->routes->logits + t * experts;
         if (call->entry == MOE_FROM_LOGITS)
@@ -88,7 +88,7 @@ static void choose(const void *context, int64_t first, int64_t end) {
                              call->logits_dtype, experts, logits);
         for (int64_t e = 0; call->entry == MOE_FROM_HIDDEN && bias && e < experts; e++)
             logits[e] += bias[e];
-        moe_route_token(&r->model->routing, logits, r->routes->ids + t * k,
+        moe_route_token(&r->spec->routing, logits, r->routes->ids + t * k,
                         r->routes->weights + t * k);
     }
 }
@@ -97,21 +97,21 @@ static void take_given(const routing *r, int64_t slots) {
     const moe_call *call = r->call;
     for (int64_t slot = 0; slot < slots; slot++) {
         const int64_t id = moe_load_id(call->ids, call->ids_dtype, slot);
-        r->routes->ids[slot] = id >= 0 && id < r->model->routing.experts ? (int32_t)id : -1;
+        r->routes->ids[slot] = id >= 0 && id < r->spec->routing.experts ? (int32_t)id : -1;
     }
     r->stages->widen(call->weights, call->weights_dtype, slots, r->routes->weights);
 }
 
-void moe_cpu_route(const moe_model *model, const moe_call *call, const moe_cpu_routes *routes) {
-    const routing r = routing_of(model, call, routes);
-    const int64_t experts = model->routing.experts, slots = call->tokens * model->desc.top_k;
+void moe_cpu_route(const moe_layer_spec *spec, const moe_call *call, const moe_cpu_routes *routes) {
+    const routing r = routing_of(spec, call, routes);
+    const int64_t experts = spec->routing.experts, slots = call->tokens * spec->desc.top_k;
     if (call->entry == MOE_FROM_IDS) {
         take_given(&r, slots);
         return;
     }
     if (call->entry == MOE_FROM_HIDDEN) {
         widen_hidden(&r);
-        multiply(&r, model->router.weight, experts, routes->logits);
+        multiply(&r, spec->router.weight, experts, routes->logits);
     }
     /* Choosing takes about as long per expert as moving a few cache lines. */
     moe_cpu_run(&(moe_cpu_job){&r, call->tokens, experts * 4 * MOE_CPU_LINE, choose, NULL});
@@ -121,14 +121,14 @@ void moe_cpu_route(const moe_model *model, const moe_call *call, const moe_cpu_r
         memcpy(call->weights_out, routes->weights, (size_t)slots * sizeof *routes->weights);
 }
 
-void moe_cpu_weigh_shared(const moe_model *model, const moe_call *call,
+void moe_cpu_weigh_shared(const moe_layer_spec *spec, const moe_call *call,
                           const moe_cpu_routes *routes) {
-    const routing r = routing_of(model, call, routes);
-    const void *gate = model->router.shared_gate;
+    const routing r = routing_of(spec, call, routes);
+    const void *gate = spec->router.shared_gate;
     if (gate && call->entry != MOE_FROM_HIDDEN) /* else routing has done it */
         widen_hidden(&r);
     if (gate)
         multiply(&r, gate, 1, routes->gates);
     for (int64_t t = 0; t < call->tokens; t++)
-        routes->gates[t] = model->shared.scaling * (gate ? moe_sigmoid(routes->gates[t]) : 1.0f);
+        routes->gates[t] = spec->shared.scaling * (gate ? moe_sigmoid(routes->gates[t]) : 1.0f);
 }

@@ -43,21 +43,22 @@ size_t moe_gpu_expert_bytes(const moe_bank *bank);
 int32_t moe_gpu_code_arch(int32_t arch);
 
 /* How many of a rank's experts that many tokens hit on average, under even routing. */
-double moe_experts_hit(const moe_model *model, int32_t tokens);
+double moe_experts_hit(const moe_layer_spec *spec, int32_t tokens);
 
 /* The routing that the decode kernel does for itself: all of it. */
 extern const moe_fused_routing moe_gpu_fused_routing;
 
 /* Only in a build with CUDA. */
-moe_status moe_gpu_load(moe_engine engine, const moe_model *model);
+moe_status moe_gpu_load(moe_engine engine, const moe_layer_spec *spec);
 moe_status moe_gpu_pack(const moe_bank *bank, const moe_expert_views *views, uint8_t *packed,
                         void *stream);
-size_t moe_gpu_workspace(const moe_model *model, int64_t tokens);
-moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass);
-moe_status moe_gpu_project(const moe_model *model, const moe_projection *projection, void *stream);
-moe_status moe_gpu_normalize(const moe_model *model, const moe_rms_norm *norm, void *stream);
-moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass);
+size_t moe_gpu_workspace(const moe_layer_spec *spec, int64_t tokens);
+moe_status moe_gpu_route(const moe_layer_spec *spec, const moe_pass *pass);
+moe_status moe_gpu_project(const moe_layer_spec *spec, const moe_projection *projection,
+                           void *stream);
+moe_status moe_gpu_normalize(const moe_layer_spec *spec, const moe_rms_norm *norm, void *stream);
+moe_status moe_gpu_forward(moe_engine engine, const moe_layer_spec *spec, const moe_pass *pass);
 /* In one launch, whether or not that is the faster way. */
-moe_status moe_gpu_decode(moe_engine engine, const moe_model *model, const moe_pass *pass);
+moe_status moe_gpu_decode(moe_engine engine, const moe_layer_spec *spec, const moe_pass *pass);
 
 #endif

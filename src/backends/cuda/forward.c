@@ -9,7 +9,7 @@
 _Static_assert(sizeof(moe_counters) <= MOE_COUNTER_BYTES, "the context holds the counters");
 
 typedef struct run {
-    const moe_model *model;
+    const moe_layer_spec *spec;
     const moe_call *call;
     moe_counters *counters;
     moe_buffers buffers;
@@ -17,31 +17,31 @@ typedef struct run {
     moe_gpu_stream on;
 } run;
 
-size_t moe_gpu_workspace(const moe_model *model, int64_t tokens) {
-    return moe_buffers_for(model, tokens, NULL).bytes;
+size_t moe_gpu_workspace(const moe_layer_spec *spec, int64_t tokens) {
+    return moe_buffers_for(spec, tokens, NULL).bytes;
 }
 
-static run start(const moe_model *model, const moe_pass *pass) {
+static run start(const moe_layer_spec *spec, const moe_pass *pass) {
     const moe_call *call = &pass->call;
-    return (run){model,
-                 call,
-                 pass->counters,
-                 moe_buffers_for(model, call->tokens, call->workspace),
-                 {call->hidden, call->output, model->desc.dtype, (int32_t)call->tokens,
-                  model->routed.hidden},
-                 {&model->device, call->stream}};
+    return (run){
+        spec,
+        call,
+        pass->counters,
+        moe_buffers_for(spec, call->tokens, call->workspace),
+        {call->hidden, call->output, spec->desc.dtype, (int32_t)call->tokens, spec->routed.hidden},
+        {&spec->device, call->stream}};
 }
 
 /* Computes the logits that the call does not bring. */
 static moe_status launch_router(const run *r, bool with_gate) {
-    const moe_model *model = r->model;
+    const moe_layer_spec *spec = r->spec;
     moe_router_params params = {
         .states = r->states,
-        .weight = model->router.weight,
-        .shared_gate = with_gate ? model->router.shared_gate : NULL,
-        .bias = model->router.bias,
-        .dtype = model->desc.router_dtype,
-        .experts = r->call->entry == MOE_FROM_HIDDEN ? model->routing.experts : 0,
+        .weight = spec->router.weight,
+        .shared_gate = with_gate ? spec->router.shared_gate : NULL,
+        .bias = spec->router.bias,
+        .dtype = spec->desc.router_dtype,
+        .experts = r->call->entry == MOE_FROM_HIDDEN ? spec->routing.experts : 0,
         .logits = r->buffers.logits,
         .logits_dtype = MOE_F32,
         .gate_logits = r->buffers.gate_logits,
@@ -54,13 +54,13 @@ static moe_status launch_router(const run *r, bool with_gate) {
 static moe_choice routed_choice(const run *r) {
     const moe_call *call = r->call;
     const bool own = call->entry == MOE_FROM_HIDDEN;
-    return (moe_choice){.routing = r->model->routing,
+    return (moe_choice){.routing = r->spec->routing,
                         .logits = own ? r->buffers.logits : call->logits,
                         .ids = call->ids,
                         .weights = call->weights,
                         .padding = call->padding,
                         .identity_experts =
-                            r->model->adds_identity ? r->model->desc.num_identity_experts : 0,
+                            r->spec->adds_identity ? r->spec->desc.num_identity_experts : 0,
                         .logits_dtype = own ? MOE_F32 : call->logits_dtype,
                         .ids_dtype = call->ids_dtype,
                         .weights_dtype = call->weights_dtype,
@@ -69,13 +69,13 @@ static moe_choice routed_choice(const run *r) {
 }
 
 static moe_shared_weight shared_weight(const run *r) {
-    return (moe_shared_weight){r->buffers.gate_logits, r->model->shared.scaling};
+    return (moe_shared_weight){r->buffers.gate_logits, r->spec->shared.scaling};
 }
 
 /* Without slots, it only routes. */
 static moe_status launch_route(const run *r, moe_slots slots) {
     enum { WARPS = MOE_ROUTE_THREADS / 32 };
-    const moe_bank *const banks[] = {&r->model->routed, &r->model->shared};
+    const moe_bank *const banks[] = {&r->spec->routed, &r->spec->shared};
     const moe_bank_buffers *const buffers[] = {&r->buffers.routed, &r->buffers.shared};
     moe_route_params params = {.choice = routed_choice(r),
                                .states = r->states,
@@ -90,46 +90,46 @@ static moe_status launch_route(const run *r, moe_slots slots) {
     const int64_t blocks = moe_ceil_div(r->states.tokens, WARPS) *
                            (1 + params.conversions * moe_ceil_div(r->states.width, MOE_SPAN));
     return moe_launch(&r->on, "moekit.route", moe_route_kernel, moe_extent(blocks, 1),
-                      MOE_ROUTE_THREADS, WARPS * moe_routing_bytes(r->model->routing.experts),
+                      MOE_ROUTE_THREADS, WARPS * moe_routing_bytes(r->spec->routing.experts),
                       &params);
 }
 
-moe_status moe_gpu_route(const moe_model *model, const moe_pass *pass) {
-    const run r = start(model, pass);
+moe_status moe_gpu_route(const moe_layer_spec *spec, const moe_pass *pass) {
+    const run r = start(spec, pass);
     MOE_TRY(launch_router(&r, false));
     return launch_route(&r, (moe_slots){0});
 }
 
 /* A shared expert that is packed just like the routed ones, and right after them, needs no launch
  * of its own. */
-static bool shared_joins_routed(const moe_model *model) {
-    const moe_bank *routed = &model->routed, *shared = &model->shared;
+static bool shared_joins_routed(const moe_layer_spec *spec) {
+    const moe_bank *routed = &spec->routed, *shared = &spec->shared;
     return shared->experts && routed->experts && shared->width == routed->width &&
            shared->bias == routed->bias && shared->activation.limit == routed->activation.limit &&
            memcmp(&shared->encoding, &routed->encoding, sizeof routed->encoding) == 0 &&
            shared->packed == routed->packed + (size_t)routed->experts * routed->expert_bytes &&
-           !(routed->weight_on_input && (model->desc.shared_gate || shared->scaling != 1.0f)) &&
-           model->desc.top_k < MOE_MAX_TOP_K && routed->experts < MOE_MAX_EXPERTS;
+           !(routed->weight_on_input && (spec->desc.shared_gate || shared->scaling != 1.0f)) &&
+           spec->desc.top_k < MOE_MAX_TOP_K && routed->experts < MOE_MAX_EXPERTS;
 }
 
 static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank *bank,
                                 bool joined) {
-    const moe_device *device = &r->model->device;
+    const moe_device *device = &r->spec->device;
     const moe_buffers *b = &r->buffers;
-    const bool shared = bank == &r->model->shared, two = !joined && r->model->shared.experts;
-    const int32_t beside = two ? moe_decode_shared_blocks(r->model, r->states.tokens) : 0;
+    const bool shared = bank == &r->spec->shared, two = !joined && r->spec->shared.experts;
+    const int32_t beside = two ? moe_decode_shared_blocks(r->spec, r->states.tokens) : 0;
     const int32_t blocks = shared && beside ? beside : device->multiprocessors - beside;
     const moe_decode_buffers *own = &b->decode[shared];
     moe_decode_params params = {
         .bank = moe_gpu_bank_of(bank),
         .states = r->states,
         .choice = shared ? (moe_choice){.routing.top_k = 1} : routed_choice(r),
-        .positions = shared ? 1 : r->model->desc.top_k + joined,
+        .positions = shared ? 1 : r->spec->desc.top_k + joined,
         .heads = {own->heads[0], own->heads[1]},
         .tails = {own->tails[0], own->tails[1]},
         .addend = shared ? b->routed_sums : NULL,
         .sums = two && !shared ? b->routed_sums : NULL,
-        .prefetch = moe_decode_prefetch(&r->model->shared, blocks, shared && !beside),
+        .prefetch = moe_decode_prefetch(&r->spec->shared, blocks, shared && !beside),
         .counters = &r->counters->decode[shared],
         .leads = beside && !shared,
         .follows = beside && shared,
@@ -152,16 +152,16 @@ typedef struct grouped_launch {
 } grouped_launch;
 
 static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_bank *bank) {
-    const moe_model *model = r->model;
-    const bool shared = bank == &model->shared;
+    const moe_layer_spec *spec = r->spec;
+    const bool shared = bank == &spec->shared;
     const moe_bank_buffers *buffers = shared ? &r->buffers.shared : &r->buffers.routed;
     moe_grouped_params p = {.bank = moe_gpu_bank_of(bank), .rows = buffers->rows};
     const moe_gpu_layout *layout = &p.bank.layout;
     const moe_gemm_kernels *kernels = moe_kernels_for(engine, layout);
     const int control =
         MOE_GROUPED_CONTROL + (layout->codec == MOE_CODEC_FP8 ? MOE_FP8_CONTROL : 0);
-    const int ring_bytes = model->device.shared_memory - control;
-    const int64_t mean_rows = p.rows.capacity / (shared ? 1 : model->routing.experts);
+    const int ring_bytes = spec->device.shared_memory - control;
+    const int64_t mean_rows = p.rows.capacity / (shared ? 1 : spec->routing.experts);
     if (buffers->preparation == MOE_PREPARE_NOTHING)
         p.rows.input = r->call->hidden;
     /* Rows beyond full_rows save a pass over the weights, which counts where there are few. */
@@ -172,15 +172,15 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
     if (p.rows.tile_rows > kernels->swapped_rows)
         p.rows.full_rows = (int32_t)moe_min(p.rows.tile_rows, kernels->full_rows);
     p.ring =
-        moe_grouped_ring(&p.bank, &p.rows, mean_rows, model->device.multiprocessors, ring_bytes);
+        moe_grouped_ring(&p.bank, &p.rows, mean_rows, spec->device.multiprocessors, ring_bytes);
     p.clustered = kernels->clusters && mean_rows > p.rows.tile_rows;
     p.lookahead = 32 * 1024 / layout->step_bytes;
     p.prefetch_bytes = mean_rows >= 2 ? 256 * 1024 : 0;
 
-    int64_t blocks = model->device.multiprocessors;
+    int64_t blocks = spec->device.multiprocessors;
     /* The routed experts start beside the shared one, on the multiprocessors that it leaves. */
-    if (model->routed.experts && model->shared.experts &&
-        moe_gpu_code_arch(model->device.arch) >= 90) {
+    if (spec->routed.experts && spec->shared.experts &&
+        moe_gpu_code_arch(spec->device.arch) >= 90) {
         p.independent = !shared;
         if (shared)
             blocks = moe_min(blocks, layout->gemm[MOE_GEMM_UP].tiles *
@@ -210,7 +210,7 @@ static moe_status launch_dispatch(const run *r, const moe_grouped_params *groupe
                                  : 1;
     const int64_t blocks =
         moe_min(moe_ceil_div(grouped->rows.capacity * per_slot, MOE_HELPER_THREADS),
-                (int64_t)BLOCKS_EACH * r->model->device.multiprocessors);
+                (int64_t)BLOCKS_EACH * r->spec->device.multiprocessors);
     return moe_launch(&r->on, "moekit.dispatch", moe_dispatch_kernel, moe_extent(blocks, 1),
                       MOE_HELPER_THREADS, params.caches_row ? row_bytes : 0, &params);
 }
@@ -220,25 +220,25 @@ static moe_status launch_grouped(const run *r, grouped_launch *g) {
 }
 
 static moe_status launch_grouped_stages(const run *r, moe_engine engine) {
-    const moe_model *model = r->model;
+    const moe_layer_spec *spec = r->spec;
     const moe_buffers *b = &r->buffers;
     grouped_launch routed = {0}, shared = {0};
     MOE_TRY(launch_route(r, b->slots));
-    if (model->routed.experts) {
-        routed = plan_grouped(r, engine, &model->routed);
+    if (spec->routed.experts) {
+        routed = plan_grouped(r, engine, &spec->routed);
         MOE_TRY(launch_dispatch(r, &routed.params, &b->routed, b->slots));
     }
-    if (model->shared.experts) {
-        shared = plan_grouped(r, engine, &model->shared);
+    if (spec->shared.experts) {
+        shared = plan_grouped(r, engine, &spec->shared);
         MOE_TRY(launch_dispatch(r, &shared.params, &b->shared, (moe_slots){.top_k = 1}));
         MOE_TRY(launch_grouped(r, &shared));
     }
-    if (model->routed.experts)
+    if (spec->routed.experts)
         MOE_TRY(launch_grouped(r, &routed));
     moe_combine_params params = {
         .states = r->states,
         .slots = b->slots,
-        .weighted = !model->routed.weight_on_input,
+        .weighted = !spec->routed.weight_on_input,
         .y = b->routed.rows.y,
         .shared_y = b->shared.rows.y,
         .y_dtype = routed.params.bank.layout.half,
@@ -246,7 +246,7 @@ static moe_status launch_grouped_stages(const run *r, moe_engine engine) {
         .y_bytes = (int32_t)moe_max(b->routed.rows.y_bytes, b->shared.rows.y_bytes),
         .shared = shared_weight(r),
         .counters = r->counters,
-        .experts = model->routed.experts,
+        .experts = spec->routed.experts,
         .discards = moe_worth_discarding(&b->routed.rows),
     };
     const int64_t warps = r->states.tokens * moe_ceil_div(r->states.width, 256);
@@ -265,27 +265,27 @@ static moe_status forward_grouped(const run *r, moe_engine engine) {
     return status;
 }
 
-static moe_status forward(moe_engine engine, const moe_model *model, const moe_pass *pass,
+static moe_status forward(moe_engine engine, const moe_layer_spec *spec, const moe_pass *pass,
                           bool decode) {
-    const run r = start(model, pass);
-    MOE_TRY(launch_router(&r, model->shared.experts));
-    if (!decode || !model->routed.width)
+    const run r = start(spec, pass);
+    MOE_TRY(launch_router(&r, spec->shared.experts));
+    if (!decode || !spec->routed.width)
         return forward_grouped(&r, engine);
-    const bool joined = shared_joins_routed(model);
-    MOE_TRY(launch_decode(&r, engine, &model->routed, joined));
+    const bool joined = shared_joins_routed(spec);
+    MOE_TRY(launch_decode(&r, engine, &spec->routed, joined));
     /* Last, so that both launches can fetch its weights while they start, and since it has no
      * routing to make up for starting later. */
-    return model->shared.experts && !joined ? launch_decode(&r, engine, &model->shared, false)
-                                            : MOE_OK;
+    return spec->shared.experts && !joined ? launch_decode(&r, engine, &spec->shared, false)
+                                           : MOE_OK;
 }
 
-moe_status moe_gpu_forward(moe_engine engine, const moe_model *model, const moe_pass *pass) {
+moe_status moe_gpu_forward(moe_engine engine, const moe_layer_spec *spec, const moe_pass *pass) {
     const int64_t tokens = pass->call.tokens;
-    return forward(engine, model, pass,
-                   tokens <= MOE_DECODE_TOKENS && !model->desc.batch_invariant &&
-                       tokens <= moe_gpu_fused_routing.best_tokens(model));
+    return forward(engine, spec, pass,
+                   tokens <= MOE_DECODE_TOKENS && !spec->desc.batch_invariant &&
+                       tokens <= moe_gpu_fused_routing.best_tokens(spec));
 }
 
-moe_status moe_gpu_decode(moe_engine engine, const moe_model *model, const moe_pass *pass) {
-    return forward(engine, model, pass, true);
+moe_status moe_gpu_decode(moe_engine engine, const moe_layer_spec *spec, const moe_pass *pass) {
+    return forward(engine, spec, pass, true);
 }

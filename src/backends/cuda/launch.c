@@ -64,7 +64,8 @@ moe_status moe_launch_router(const moe_gpu_stream *on, const char *stage,
                       grid, MOE_ROUTER_THREADS, 0, params);
 }
 
-moe_status moe_gpu_project(const moe_model *model, const moe_projection *projection, void *stream) {
+moe_status moe_gpu_project(const moe_layer_spec *spec, const moe_projection *projection,
+                           void *stream) {
     const moe_router_params params = {
         .states = {projection->input, NULL, projection->dtype, (int32_t)projection->tokens,
                    projection->cols},
@@ -75,11 +76,11 @@ moe_status moe_gpu_project(const moe_model *model, const moe_projection *project
         .logits_dtype = projection->dtype,
         .add = projection->add,
     };
-    return moe_launch_router(&(moe_gpu_stream){&model->device, stream}, "moekit.project", &params);
+    return moe_launch_router(&(moe_gpu_stream){&spec->device, stream}, "moekit.project", &params);
 }
 
-moe_status moe_gpu_normalize(const moe_model *model, const moe_rms_norm *norm, void *stream) {
-    return moe_launch(&(moe_gpu_stream){&model->device, stream}, "moekit.norm", moe_norm_kernel,
+moe_status moe_gpu_normalize(const moe_layer_spec *spec, const moe_rms_norm *norm, void *stream) {
+    return moe_launch(&(moe_gpu_stream){&spec->device, stream}, "moekit.norm", moe_norm_kernel,
                       moe_extent(moe_ceil_div(norm->tokens, MOE_HELPER_THREADS / 32), 1),
                       MOE_HELPER_THREADS, 0, norm);
 }
@@ -94,20 +95,20 @@ static moe_status load_kernel(const void *kernel, int shared_bytes) {
         "reserve shared memory");
 }
 
-moe_status moe_gpu_load(moe_engine engine, const moe_model *model) {
+moe_status moe_gpu_load(moe_engine engine, const moe_layer_spec *spec) {
     const void *const helpers[] = {moe_route_kernel, moe_dispatch_kernel, moe_combine_kernel,
                                    moe_norm_kernel};
     for (int i = 0; i < MOE_COUNT(helpers); i++)
         MOE_TRY(load_kernel(helpers[i], 0));
     for (int i = 0; i < 2 * MOE_COUNT(moe_router_kernels); i++)
         MOE_TRY(load_kernel(moe_router_kernels[i / 2][i % 2], 0));
-    const moe_bank *const banks[] = {&model->routed, &model->shared};
+    const moe_bank *const banks[] = {&spec->routed, &spec->shared};
     for (int i = 0; i < MOE_COUNT(banks); i++) {
         const moe_gpu_layout layout = moe_gpu_layout_of(banks[i]);
         const moe_gemm_kernels *kernels = moe_kernels_for(engine, &layout);
-        MOE_TRY(moe_check_routing_scratch(&layout, model));
-        MOE_TRY(load_kernel(kernels->grouped, model->device.shared_memory));
-        MOE_TRY(load_kernel(kernels->decode, model->device.shared_memory));
+        MOE_TRY(moe_check_routing_scratch(&layout, spec));
+        MOE_TRY(load_kernel(kernels->grouped, spec->device.shared_memory));
+        MOE_TRY(load_kernel(kernels->decode, spec->device.shared_memory));
     }
     return MOE_OK;
 }

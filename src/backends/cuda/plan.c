@@ -71,15 +71,15 @@ moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes) {
     return ring;
 }
 
-moe_status moe_check_routing_scratch(const moe_gpu_layout *layout, const moe_model *model) {
+moe_status moe_check_routing_scratch(const moe_gpu_layout *layout, const moe_layer_spec *spec) {
     const moe_ring_shape ring =
-        moe_decode_ring(layout, model->device.shared_memory - MOE_DECODE_CONTROL);
-    const int needed = MOE_DECODE_TOKENS * moe_routing_bytes(moe_router_rows(&model->desc));
+        moe_decode_ring(layout, spec->device.shared_memory - MOE_DECODE_CONTROL);
+    const int needed = MOE_DECODE_TOKENS * moe_routing_bytes(moe_router_rows(&spec->desc));
     if (needed <= ring.stages * ring.stage_bytes)
         return MOE_OK;
     return MOE_FAIL(MOE_UNSUPPORTED,
                     "routing among %d experts needs %d bytes of shared memory, and %s leaves %d",
-                    moe_router_rows(&model->desc), needed, model->device.name,
+                    moe_router_rows(&spec->desc), needed, spec->device.name,
                     ring.stages * ring.stage_bytes);
 }
 
@@ -94,13 +94,13 @@ int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape 
 
 /* By bytes. The shared expert's take a little longer for each token that they serve, and a step
  * waits for the rank that is hit, however rare that is. */
-int32_t moe_decode_shared_blocks(const moe_model *model, int32_t tokens) {
-    const int32_t blocks = model->device.multiprocessors;
-    if (moe_gpu_code_arch(model->device.arch) < 90)
+int32_t moe_decode_shared_blocks(const moe_layer_spec *spec, int32_t tokens) {
+    const int32_t blocks = spec->device.multiprocessors;
+    if (moe_gpu_code_arch(spec->device.arch) < 90)
         return 0;
-    const double hit = model->routed.experts ? fmax(1.0, moe_experts_hit(model, tokens)) : 0.0;
-    const double routed = hit * (double)model->routed.expert_bytes;
-    const double shared = (0.95 + 0.05 * tokens) * (double)model->shared.expert_bytes;
+    const double hit = spec->routed.experts ? fmax(1.0, moe_experts_hit(spec, tokens)) : 0.0;
+    const double routed = hit * (double)spec->routed.expert_bytes;
+    const double shared = (0.95 + 0.05 * tokens) * (double)spec->shared.expert_bytes;
     return (int32_t)moe_min(blocks - 1, 1 + (int64_t)(blocks * shared / (shared + routed)));
 }
 
@@ -165,46 +165,46 @@ static moe_bank_buffers place_bank(const moe_bank *bank, size_t tokens, size_t t
 }
 
 /* Stagers read a little past an ungated first product's sums, so those must not come last. */
-static moe_decode_buffers place_sums(const moe_model *model, const moe_bank *bank, size_t tokens,
-                                     size_t positions, moe_arena *arena) {
+static moe_decode_buffers place_sums(const moe_layer_spec *spec, const moe_bank *bank,
+                                     size_t tokens, size_t positions, moe_arena *arena) {
     const moe_gpu_layout layout = moe_gpu_layout_of(bank);
     moe_decode_buffers b;
     for (int gemm = 0; gemm < 2; gemm++) {
         const size_t sums = (size_t)layout.gemm[gemm].tiles * (gemm == MOE_GEMM_UP ? positions : 1);
         b.heads[gemm] = moe_arena_take(arena, tokens * sums * TILE_SUM_BYTES);
         b.tails[gemm] =
-            moe_arena_take(arena, tokens * (size_t)model->device.multiprocessors * TILE_SUM_BYTES);
+            moe_arena_take(arena, tokens * (size_t)spec->device.multiprocessors * TILE_SUM_BYTES);
     }
     return b;
 }
 
-static void place_decode(const moe_model *model, size_t tokens, moe_buffers *b, moe_arena *arena) {
-    const size_t tiles = (size_t)moe_ceil_div(model->routed.hidden, 2LL * MOE_WARPGROUP_ROWS);
-    b->decode[0] = place_sums(model, &model->routed, tokens, (size_t)model->desc.top_k + 1, arena);
-    if (!model->shared.experts)
+static void place_decode(const moe_layer_spec *spec, size_t tokens, moe_buffers *b,
+                         moe_arena *arena) {
+    const size_t tiles = (size_t)moe_ceil_div(spec->routed.hidden, 2LL * MOE_WARPGROUP_ROWS);
+    b->decode[0] = place_sums(spec, &spec->routed, tokens, (size_t)spec->desc.top_k + 1, arena);
+    if (!spec->shared.experts)
         return;
-    b->decode[1] = place_sums(model, &model->shared, tokens, 1, arena);
+    b->decode[1] = place_sums(spec, &spec->shared, tokens, 1, arena);
     b->routed_sums = moe_arena_take(arena, tokens * tiles * TILE_SUM_BYTES);
 }
 
-moe_buffers moe_buffers_for(const moe_model *model, int64_t tokens, void *workspace) {
-    const size_t count = (size_t)tokens, top_k = (size_t)model->desc.top_k;
-    const size_t logits = model->router.weight ? (size_t)moe_router_rows(&model->desc) : 0;
-    moe_buffers b = {.slots.top_k = model->desc.top_k};
+moe_buffers moe_buffers_for(const moe_layer_spec *spec, int64_t tokens, void *workspace) {
+    const size_t count = (size_t)tokens, top_k = (size_t)spec->desc.top_k;
+    const size_t logits = spec->router.weight ? (size_t)moe_router_rows(&spec->desc) : 0;
+    moe_buffers b = {.slots.top_k = spec->desc.top_k};
     moe_arena arena = {.base = workspace};
     b.logits = moe_arena_take(&arena, count * logits * sizeof *b.logits);
-    b.gate_logits =
-        model->router.shared_gate ? moe_arena_take(&arena, count * sizeof(float)) : NULL;
+    b.gate_logits = spec->router.shared_gate ? moe_arena_take(&arena, count * sizeof(float)) : NULL;
 
     moe_arena decode = arena;
-    place_decode(model, (size_t)moe_min(tokens, MOE_DECODE_TOKENS), &b, &decode);
+    place_decode(spec, (size_t)moe_min(tokens, MOE_DECODE_TOKENS), &b, &decode);
     b.slots.expert = moe_arena_take(&arena, count * top_k * sizeof *b.slots.expert);
     b.slots.rank = moe_arena_take(&arena, count * top_k * sizeof *b.slots.rank);
     b.slots.row = moe_arena_take(&arena, count * top_k * sizeof *b.slots.row);
     b.slots.weight = moe_arena_take(&arena, count * top_k * sizeof *b.slots.weight);
-    b.slots.identity = model->adds_identity ? moe_arena_take(&arena, count * sizeof(float)) : NULL;
-    b.routed = place_bank(&model->routed, count, top_k, &arena);
-    b.shared = place_bank(&model->shared, count, 1, &arena);
+    b.slots.identity = spec->adds_identity ? moe_arena_take(&arena, count * sizeof(float)) : NULL;
+    b.routed = place_bank(&spec->routed, count, top_k, &arena);
+    b.shared = place_bank(&spec->shared, count, 1, &arena);
     b.bytes = arena.used > decode.used ? arena.used : decode.used;
     return b;
 }

@@ -20,7 +20,7 @@ moe_ring_shape moe_grouped_ring(const moe_gpu_bank *bank, const moe_rows *rows, 
 moe_ring_shape moe_decode_ring(const moe_gpu_layout *layout, int32_t bytes);
 
 /* Decode routes its tokens in the ring's stages, so those must be large enough. */
-moe_status moe_check_routing_scratch(const moe_gpu_layout *layout, const moe_model *model);
+moe_status moe_check_routing_scratch(const moe_gpu_layout *layout, const moe_layer_spec *spec);
 
 /* The most stages that a decode block should be loading at once. */
 int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape *ring,
@@ -28,7 +28,7 @@ int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape 
 
 /* How many multiprocessors the shared expert's decode launch gets beside the routed experts', or 0
  * if each should have them all in turn. */
-int32_t moe_decode_shared_blocks(const moe_model *model, int32_t tokens);
+int32_t moe_decode_shared_blocks(const moe_layer_spec *spec, int32_t tokens);
 
 /* Round `nth` of asking for the first product's weights of a bank's first expert. */
 moe_prefetch moe_decode_prefetch(const moe_bank *bank, int32_t blocks, int32_t nth);
@@ -59,6 +59,6 @@ typedef struct moe_buffers {
 } moe_buffers;
 
 /* With no workspace, only `bytes` means anything. */
-moe_buffers moe_buffers_for(const moe_model *model, int64_t tokens, void *workspace);
+moe_buffers moe_buffers_for(const moe_layer_spec *spec, int64_t tokens, void *workspace);
 
 #endif

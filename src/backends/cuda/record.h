@@ -9,16 +9,16 @@
 MOE_INSTANCES(MOE_DECLARE_INSTANCE, ENGINE)
 static moe_engine engine = {MOE_INSTANCES(MOE_LIST_INSTANCE, ENGINE)};
 
-static moe_status load(const moe_model *model) {
-    return moe_gpu_load(engine, model);
+static moe_status load(const moe_layer_spec *spec) {
+    return moe_gpu_load(engine, spec);
 }
 
-static moe_status forward(const moe_model *model, const moe_pass *pass) {
-    return moe_gpu_forward(engine, model, pass);
+static moe_status forward(const moe_layer_spec *spec, const moe_pass *pass) {
+    return moe_gpu_forward(engine, spec, pass);
 }
 
-static moe_status decode(const moe_model *model, const moe_pass *pass) {
-    return moe_gpu_decode(engine, model, pass);
+static moe_status decode(const moe_layer_spec *spec, const moe_pass *pass) {
+    return moe_gpu_decode(engine, spec, pass);
 }
 #define IF_BUILT(function) function
 #else

@@ -3,21 +3,21 @@
 
 #include <stdio.h>
 
-double moe_experts_hit(const moe_model *model, int32_t tokens) {
-    const double miss = 1.0 - (double)model->desc.top_k / moe_router_rows(&model->desc);
-    return model->routed.experts * (1.0 - pow(miss, tokens));
+double moe_experts_hit(const moe_layer_spec *spec, int32_t tokens) {
+    const double miss = 1.0 - (double)spec->desc.top_k / moe_router_rows(&spec->desc);
+    return spec->routed.experts * (1.0 - pow(miss, tokens));
 }
 
 /* The decode kernel's even division and single launch win up to four tokens, and then until the
  * grouped kernel has enough tiles to keep every block busy. From there, 4-bit weights are better
  * off without its stagers, which compete with their expansion for issue slots. */
-static int32_t decode_tokens(const moe_model *model) {
-    const moe_bank *bank = &model->routed;
+static int32_t decode_tokens(const moe_layer_spec *spec) {
+    const moe_bank *bank = &spec->routed;
     const moe_gpu_layout layout = moe_gpu_layout_of(bank);
-    const double blocks = model->device.multiprocessors;
+    const double blocks = spec->device.multiprocessors;
     int32_t tokens = 4;
     for (; tokens < MOE_DECODE_TOKENS; tokens++) {
-        const double hit = moe_experts_hit(model, tokens + 1);
+        const double hit = moe_experts_hit(spec, tokens + 1);
         if (bank->format.bits == 4 && hit * layout.gemm[MOE_GEMM_UP].tiles >= 2.0 * blocks &&
             hit * layout.gemm[MOE_GEMM_DOWN].tiles >= 0.75 * blocks)
             break;

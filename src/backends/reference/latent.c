@@ -1,7 +1,8 @@
 #include "backends/reference/latent.h"
 
-moe_status moe_reference_project(const moe_model *model, const moe_projection *p, void *stream) {
-    (void)model, (void)stream;
+moe_status moe_reference_project(const moe_layer_spec *spec, const moe_projection *p,
+                                 void *stream) {
+    (void)spec, (void)stream;
 #pragma omp parallel for
     for (int64_t n = 0; n < p->rows; n++)
         for (int64_t t = 0; t < p->tokens; t++) {
@@ -14,8 +15,9 @@ moe_status moe_reference_project(const moe_model *model, const moe_projection *p
     return MOE_OK;
 }
 
-moe_status moe_reference_normalize(const moe_model *model, const moe_rms_norm *norm, void *stream) {
-    (void)model, (void)stream;
+moe_status moe_reference_normalize(const moe_layer_spec *spec, const moe_rms_norm *norm,
+                                   void *stream) {
+    (void)spec, (void)stream;
     for (int64_t first = 0; first < norm->tokens * norm->width; first += norm->width) {
         double squares = 0.0;
         for (int64_t k = 0; k < norm->width; k++) {

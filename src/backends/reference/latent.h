@@ -4,7 +4,8 @@
 
 #include "core/kernel.h"
 
-moe_status moe_reference_project(const moe_model *model, const moe_projection *p, void *stream);
-moe_status moe_reference_normalize(const moe_model *model, const moe_rms_norm *norm, void *stream);
+moe_status moe_reference_project(const moe_layer_spec *spec, const moe_projection *p, void *stream);
+moe_status moe_reference_normalize(const moe_layer_spec *spec, const moe_rms_norm *norm,
+                                   void *stream);
 
 #endif

@@ -26,10 +26,10 @@ typedef struct batch {
     float weight[BATCH];
 } batch;
 
-static scratch place(const moe_model *model, int64_t tokens, moe_arena *arena) {
-    const size_t slots = (size_t)tokens * (size_t)model->desc.top_k;
-    const size_t hidden = (size_t)model->routed.hidden * sizeof(float);
-    const size_t width = (size_t)moe_max(model->routed.width, model->shared.width) * sizeof(float);
+static scratch place(const moe_layer_spec *spec, int64_t tokens, moe_arena *arena) {
+    const size_t slots = (size_t)tokens * (size_t)spec->desc.top_k;
+    const size_t hidden = (size_t)spec->routed.hidden * sizeof(float);
+    const size_t width = (size_t)moe_max(spec->routed.width, spec->shared.width) * sizeof(float);
     scratch s;
     s.ids = moe_arena_take(arena, slots * sizeof *s.ids);
     s.weights = moe_arena_take(arena, slots * sizeof *s.weights);
@@ -40,30 +40,31 @@ static scratch place(const moe_model *model, int64_t tokens, moe_arena *arena) {
     return s;
 }
 
-static scratch scratch_of(const moe_model *model, const moe_call *call) {
+static scratch scratch_of(const moe_layer_spec *spec, const moe_call *call) {
     moe_arena arena = moe_arena_over(call->workspace);
-    return place(model, call->tokens, &arena);
+    return place(spec, call->tokens, &arena);
 }
 
-static size_t workspace(const moe_model *model, int64_t tokens) {
+static size_t workspace(const moe_layer_spec *spec, int64_t tokens) {
     moe_arena arena = {0};
-    place(model, tokens, &arena);
+    place(spec, tokens, &arena);
     return arena.used;
 }
 
 /* A token's product with row `row` of a router matrix. */
-static float logit(const moe_model *model, const moe_call *call, int64_t token, const void *matrix,
-                   int64_t row) {
-    const int64_t width = model->desc.hidden_size;
+static float logit(const moe_layer_spec *spec, const moe_call *call, int64_t token,
+                   const void *matrix, int64_t row) {
+    const int64_t width = spec->desc.hidden_size;
     double sum = 0.0;
     for (int64_t k = 0; k < width; k++)
-        sum += (double)moe_load_float(call->hidden, model->desc.dtype, token * width + k) *
-               moe_load_float(matrix, model->desc.router_dtype, row * width + k);
+        sum += (double)moe_load_float(call->hidden, spec->desc.dtype, token * width + k) *
+               moe_load_float(matrix, spec->desc.router_dtype, row * width + k);
     return (float)sum;
 }
 
-static void route_token(const moe_model *model, const moe_call *call, int64_t t, const scratch *s) {
-    const int64_t experts = model->routing.experts, k = model->desc.top_k;
+static void route_token(const moe_layer_spec *spec, const moe_call *call, int64_t t,
+                        const scratch *s) {
+    const int64_t experts = spec->routing.experts, k = spec->desc.top_k;
     if (call->entry == MOE_FROM_IDS) {
         for (int64_t slot = t * k; slot < (t + 1) * k; slot++) {
             const int64_t id = moe_load_id(call->ids, call->ids_dtype, slot);
@@ -76,18 +77,18 @@ static void route_token(const moe_model *model, const moe_call *call, int64_t t,
     for (int64_t e = 0; e < experts; e++)
         logits[e] = call->entry == MOE_FROM_LOGITS
                         ? moe_load_float(call->logits, call->logits_dtype, t * experts + e)
-                        : logit(model, call, t, model->router.weight, e) +
-                              (model->router.bias ? model->router.bias[e] : 0.0f);
-    moe_route_token(&model->routing, logits, s->ids + t * k, s->weights + t * k);
+                        : logit(spec, call, t, spec->router.weight, e) +
+                              (spec->router.bias ? spec->router.bias[e] : 0.0f);
+    moe_route_token(&spec->routing, logits, s->ids + t * k, s->weights + t * k);
 }
 
-static moe_status route(const moe_model *model, const moe_pass *pass) {
+static moe_status route(const moe_layer_spec *spec, const moe_pass *pass) {
     const moe_call *call = &pass->call;
-    const scratch s = scratch_of(model, call);
-    const size_t slots = (size_t)call->tokens * (size_t)model->desc.top_k;
+    const scratch s = scratch_of(spec, call);
+    const size_t slots = (size_t)call->tokens * (size_t)spec->desc.top_k;
 #pragma omp parallel for
     for (int64_t t = 0; t < call->tokens; t++)
-        route_token(model, call, t, &s);
+        route_token(spec, call, t, &s);
     if (call->ids_out)
         memcpy(call->ids_out, s.ids, slots * sizeof *s.ids);
     if (call->weights_out)
@@ -174,40 +175,41 @@ static void add_token(const moe_bank *bank, int32_t local, const moe_call *call,
         run_batch(bank, local, call, s, b);
 }
 
-static void add_identity_experts(const moe_model *model, const moe_call *call, const scratch *s) {
-    const int64_t k = model->desc.top_k, hidden = model->desc.hidden_size;
+static void add_identity_experts(const moe_layer_spec *spec, const moe_call *call,
+                                 const scratch *s) {
+    const int64_t k = spec->desc.top_k, hidden = spec->desc.hidden_size;
     for (int64_t slot = 0; slot < call->tokens * k; slot++) {
         const int64_t row = slot / k * hidden;
-        for (int64_t i = row; s->ids[slot] >= model->desc.num_experts && i < row + hidden; i++)
-            s->sums[i] += s->weights[slot] * moe_load_float(call->hidden, model->desc.dtype, i);
+        for (int64_t i = row; s->ids[slot] >= spec->desc.num_experts && i < row + hidden; i++)
+            s->sums[i] += s->weights[slot] * moe_load_float(call->hidden, spec->desc.dtype, i);
     }
 }
 
-static moe_status forward(const moe_model *model, const moe_pass *pass) {
+static moe_status forward(const moe_layer_spec *spec, const moe_pass *pass) {
     const moe_call *call = &pass->call;
-    const scratch s = scratch_of(model, call);
-    const int64_t k = model->desc.top_k, outputs = call->tokens * model->routed.hidden;
+    const scratch s = scratch_of(spec, call);
+    const int64_t k = spec->desc.top_k, outputs = call->tokens * spec->routed.hidden;
     batch b = {0};
-    route(model, pass);
+    route(spec, pass);
     memset(s.sums, 0, (size_t)outputs * sizeof *s.sums);
-    for (int32_t local = 0; local < model->routed.experts; local++) {
+    for (int32_t local = 0; local < spec->routed.experts; local++) {
         for (int64_t slot = 0; slot < call->tokens * k; slot++)
-            if (s.ids[slot] == model->routed.first_expert + local)
-                add_token(&model->routed, local, call, &s, &b, slot / k, s.weights[slot]);
-        run_batch(&model->routed, local, call, &s, &b);
+            if (s.ids[slot] == spec->routed.first_expert + local)
+                add_token(&spec->routed, local, call, &s, &b, slot / k, s.weights[slot]);
+        run_batch(&spec->routed, local, call, &s, &b);
     }
-    if (model->adds_identity)
-        add_identity_experts(model, call, &s);
-    if (model->shared.experts) {
-        const void *gate = model->router.shared_gate;
+    if (spec->adds_identity)
+        add_identity_experts(spec, call, &s);
+    if (spec->shared.experts) {
+        const void *gate = spec->router.shared_gate;
         for (int64_t t = 0; t < call->tokens; t++)
-            add_token(&model->shared, 0, call, &s, &b, t,
-                      model->shared.scaling *
-                          (gate ? moe_sigmoid(logit(model, call, t, gate, 0)) : 1.0f));
-        run_batch(&model->shared, 0, call, &s, &b);
+            add_token(&spec->shared, 0, call, &s, &b, t,
+                      spec->shared.scaling *
+                          (gate ? moe_sigmoid(logit(spec, call, t, gate, 0)) : 1.0f));
+        run_batch(&spec->shared, 0, call, &s, &b);
     }
     for (int64_t i = 0; i < outputs; i++)
-        moe_store_float(call->output, model->desc.dtype, i, s.sums[i]);
+        moe_store_float(call->output, spec->desc.dtype, i, s.sums[i]);
     return MOE_OK;
 }
 
