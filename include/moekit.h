@@ -330,7 +330,8 @@ MOE_API bool moe_layer_holds(const moe_layer *layer, int32_t expert);
 
 /* Packs or replaces one expert in place, so captured graphs stay valid; one that this rank does
  * not hold is skipped. `gate` is NULL for an ungated activation. Waits for `stream`, so the
- * sources may be freed on return. Refused input leaves the expert as it was. */
+ * sources may be freed on return. It refuses a scale that is not finite, an integer format's scale
+ * of 2^27 or more in size, and E4M3's NaN code. Refused input leaves the expert as it was. */
 MOE_API moe_status moe_layer_set_expert(moe_layer *layer, int32_t expert, const moe_matrix *gate,
                                         const moe_matrix *up, const moe_matrix *down, void *stream);
 
