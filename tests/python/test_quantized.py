@@ -194,16 +194,6 @@ def test_gptq_v2_is_told_from_gptq(qwen, tmp_path):
         load(rewrite(folder, tmp_path / "unnamed", tensors))
 
 
-def test_gptq_settings_may_stand_in_the_side_file_alone(qwen, tmp_path):
-    folder, _ = export(qwen, tmp_path, "gptq_v2_int8", only=r".*layers\.0\.mlp\..*_proj\.weight")
-    expected = logits(load(folder))
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "quantize_config.json").write_text(json.dumps(config["quantization_config"]))
-    del config["quantization_config"]["checkpoint_format"]
-    (folder / "config.json").write_text(json.dumps(config))
-    assert torch.equal(logits(load(folder)), expected)
-
-
 def test_unknown_methods_and_second_quantizations_are_refused(qwen, tmp_path):
     folder, _ = export(qwen, tmp_path, "awq")
     with pytest.raises(NotImplementedError, match="already int4"):
@@ -234,6 +224,24 @@ def test_dense_layers_have_what_the_config_calls_for(qwen, layout, changes, mess
     edit_config(folder, quantization_config=settings)
     with pytest.raises(OSError, match=f"{DENSE}.{message}"):
         load(folder)
+
+
+def test_side_files_are_found_however_the_model_is_named(qwen, tmp_path):
+    folder, _ = export(qwen, tmp_path, "gptq_v2_int8", only=r".*layers\.0\.mlp\..*_proj\.weight")
+    expected, settings = logits(load(folder)), dict(LAYOUTS["gptq_v2_int8"][2])
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    del settings["checkpoint_format"]
+    edit_config(folder, quantization_config=settings)
+    repository, commit = tmp_path / "cache" / "models--nobody--tiny", "a" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    for name, arguments in [
+        (folder, {}),
+        (tmp_path, {"subfolder": folder.name}),
+        ("nobody/tiny", {"cache_dir": repository.parent, "local_files_only": True}),
+    ]:
+        assert torch.equal(logits(load(name, **arguments)), expected)
 
 
 def test_a_damaged_side_file_is_named(qwen, tmp_path):

@@ -118,6 +118,8 @@ def test_switching_and_compiling(device):
     compiled(TOKENS.to(device), use_cache=False)
     assert calls(model) == [4, 4]
     experts = model.model.layers[1].mlp.experts.requires_grad_(True)
+    # torch 2.11 can miss such a change to any module that it has compiled.
+    torch.compiler.reset()
     with pytest.raises(Exception, match="require gradients"):
         compiled(TOKENS.to(device), use_cache=False)
     with pytest.raises(RuntimeError, match="packed for moekit"):

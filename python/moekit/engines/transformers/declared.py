@@ -47,7 +47,9 @@ def _quantization(settings: Mapping[str, Any], find: Callable[[str], Any]) -> Qu
 def quantization_of(
     settings: Mapping[str, Any], model: str | None, download: Mapping[str, Any]
 ) -> Quantization:
-    """`model` is a folder or a Hub name, whose side files transformers would not fetch."""
+    """`model` is a path or a Hub name, whose side files transformers would not fetch."""
+    if model and Path(model).is_file():
+        model = str(Path(model).absolute().parent)
     flags = {
         f"_raise_exceptions_for_{cause}": False
         for cause in ("missing_entries", "connection_errors")

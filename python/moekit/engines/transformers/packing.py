@@ -119,7 +119,7 @@ def experts_forward(
     if (
         torch.is_grad_enabled()
         and not (hidden_states.requires_grad or top_k_weights.requires_grad)
-        and any(parameter.requires_grad for parameter in host._parameters.values())
+        and any(getattr(host, name).requires_grad for name in host._parameters)
     ):
         raise NotImplementedError(
             "moekit has no backward pass, and these experts' weights require gradients: freeze "
