@@ -37,7 +37,7 @@ REFUSED = {
     "vitpose_backbone": {"num_experts": 2},
 }
 WORKING = sorted(families.FAMILIES.keys() - REFUSED.keys() | MORE.keys())
-SINCE_5_27 = ("longcat_flash", "minimax_m3_vl", "step3p7")
+SINCE_5_27 = ("aria", "longcat_flash", "minimax_m3_vl", "step3p7")
 # The others take a second or so each.
 QUICK = ("ergo", "granitemoe", "longcat_flash", "step3p7")
 
@@ -69,7 +69,6 @@ TOWER = {
     **dict.fromkeys(["intermediate_size", "encoder_ffn_dim", "moe_intermediate_size"], 32),
 }
 OWN_WRAPPERS = {
-    "aria": {"vision_config": {"model_type": "idefics3_vision"}},
     "dots3_note": {
         "audio_config": {
             "adapter_input_size": HIDDEN,
