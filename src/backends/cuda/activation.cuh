@@ -18,7 +18,7 @@ template <class Body>
 MOE_DEVICE void with_gated_activation(const moe_nonlinearity &f, Body body) {
     if (f.kind == MOE_SWIGLU) {
         body([](float g, float u) { return __fmul_rn(gated_by(g, __fmul_rn(0.5f, g)), u); });
-    } else if (f.kind == MOE_SITU) {
+    } else if (seldom(f.kind == MOE_SITU)) {
         const float a = f.alpha, limit = f.limit;
         const float over_a = __fdividef(1.0f, a), over_limit = __fdividef(1.0f, limit);
         body([=](float g, float u) {

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(MOE_HELPER_THREADS)
     if (p.shared_y && inside)
         add(sums, load_y(p.shared_y, token, p.y_bytes, col), p.shared_dtype,
             shared_weight(p.shared, token));
-    if (p.slots.identity)
+    if (seldom(p.slots.identity))
         add_identity(p.states, token, col, p.slots.identity[token], sums);
     store_columns(p.states.output, token, p.states.width, col,
                   Vec16<8>::pack(p.states.dtype, sums));

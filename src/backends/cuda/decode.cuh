@@ -89,6 +89,7 @@ MOE_DEVICE void leave_counters_clean(moe_decode_counters *counters) {
 template <class Engine, class Codec>
 MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &control, int stager) {
     uint32_t own_slots = 0;
+#pragma unroll 1
     for (int slot = stager; slot < MOE_MAX_STAGES; slot += stagers)
         own_slots |= 1U << slot;
     for (uint32_t n = 0;; n++) {
@@ -106,6 +107,7 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
             waiting = false;
         };
         division.for_segments(chunk.index, [&](int group, const Segment &s, bool) {
+#pragma unroll 1
             for (int step = s.first; step < s.end; step++, ring.advance()) {
                 if (!(own_slots >> ring.slot() & 1))
                     continue;
@@ -126,6 +128,7 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
 
 MOE_DEVICE void write_output(const moe_decode_params &p, const Groups &groups, int tile,
                              Division::Parts parts) {
+#pragma unroll 1
     for (int item = threadIdx.x; item < p.states.tokens * 64; item += consumer_threads) {
         const int token = item / 64, quad = item % 64, col = (tile * 64 + quad) * 4;
         if (col >= p.states.width)
@@ -141,7 +144,7 @@ MOE_DEVICE void write_output(const moe_decode_params &p, const Groups &groups, i
             more = __ldcg(reinterpret_cast<const float4 *>(p.addend) + index);
         }
         float values[4] = {sum->x + more.x, sum->y + more.y, sum->z + more.z, sum->w + more.w};
-        if (p.choice.identity_experts)
+        if (seldom(p.choice.identity_experts))
             add_identity(p.states, token, col, groups.identity[token], values);
         if (p.sums)
             reinterpret_cast<float4 *>(p.sums)[index] = {values[0], values[1], values[2],
@@ -174,7 +177,8 @@ struct Touched {
 MOE_DEVICE void finish_tiles(const moe_decode_params &p, Control &control, const Division &down,
                              Touched touched) {
     // With no expert here, nothing was multiplied and the output is still to be written.
-    for (uint32_t tile = blockIdx.x; !down.groups && tile < down.tiles; tile += gridDim.x)
+#pragma unroll 1
+    for (uint32_t tile = blockIdx.x; seldom(!down.groups) && tile < down.tiles; tile += gridDim.x)
         write_output(p, control.groups, tile, {});
     for (uint32_t done = 32; touched.count; touched = Touched(down, done), done += 32) {
         sync_threads<1, consumer_threads>();
@@ -186,6 +190,7 @@ MOE_DEVICE void finish_tiles(const moe_decode_params &p, Control &control, const
             control.whole[threadIdx.x] = whole ? touched.parts : Division::Parts{};
         }
         sync_threads<1, consumer_threads>();
+#pragma unroll 1
         for (uint32_t t = 0; t < min(touched.count, 32U); t++)
             if (control.whole[t].count)
                 write_output(p, control.groups, touched.first + t, control.whole[t]);
@@ -249,7 +254,7 @@ MOE_DEVICE void weigh(const moe_decode_params &p, Groups &groups, int id) {
     const int token = warp_id();
     const Picker picker(p.choice, token);
     const float weight = picker.weigh(id, blockIdx.x == 0);
-    if (p.choice.identity_experts) {
+    if (seldom(p.choice.identity_experts)) {
         const float identity = picker.identity_weight(id, weight);
         if (lane_id() == 0)
             groups.identity[token] = identity;
@@ -286,6 +291,9 @@ MOE_DEVICE void prefetch_inputs(const moe_decode_params &p) {
     const int64_t line = threadIdx.x * gridDim.x + blockIdx.x;
     if (line * 64 < p.states.tokens * p.states.width)
         prefetch_line(static_cast<const uint16_t *>(p.states.hidden) + line * 64);
+    // The counters too, as far as the first tiles'.
+    if (blockIdx.x == 0 && threadIdx.x < 4)
+        prefetch_line(reinterpret_cast<const uint8_t *>(p.counters) + 128 * threadIdx.x);
     if (threadIdx.x / 32 < p.states.tokens)
         Picker(p.choice, threadIdx.x / 32).prefetch();
 }
@@ -328,7 +336,7 @@ __global__ void __launch_bounds__(MOE_DECODE_THREADS, 1)
         control.groups.picked[warp][lane_id()] =
             holds_shared(p) ? p.bank.experts
                             : local_expert(id, p.bank.first_expert, p.bank.experts);
-        if (p.bank.weight_on_input)
+        if (seldom(p.bank.weight_on_input))
             weigh(p, control.groups, id);
         Engine::fence_async_proxy();
     }

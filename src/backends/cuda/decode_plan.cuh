@@ -34,6 +34,7 @@ struct Groups {
     MOE_DEVICE int form(int tokens, bool may_repeat) {
         const uint32_t lane = lane_id(), earlier = (1U << lane) - 1;
         int total = 0;
+#pragma unroll 1
         for (int t = 0; t < tokens; t++) {
             const int e = picked[t][lane];
             const bool repeat = may_repeat && __match_any_sync(all_lanes, e) & earlier;
@@ -80,6 +81,7 @@ struct Division {
         if (!left)
             return;
         const uint32_t unit = begin(chunk) / steps, inners = gemm == MOE_GEMM_UP ? tiles : groups;
+#pragma unroll 1
         for (uint32_t outer = unit / inners, inner = unit % inners; left; first = 0) {
             const uint32_t end = min(steps, first + left);
             left -= end - first;
@@ -96,7 +98,9 @@ struct Division {
     struct Parts {
         uint32_t first, count;
     };
-    MOE_DEVICE uint32_t sum_steps() const { return gemm == MOE_GEMM_UP ? steps : groups * steps; }
+    MOE_DEVICE uint32_t sum_steps() const {
+        return gemm == MOE_GEMM_UP ? steps : groups * steps;
+    }
     MOE_DEVICE Parts parts(uint32_t sum) const {
         const uint32_t first = sum * sum_steps() / each;
         return {first, ((sum + 1) * sum_steps() - 1) / each - first + 1};
@@ -132,6 +136,7 @@ struct PartialSums {
                               float4 (&sums)[Count]) const {
         const float4 *later = tail(parts.first + 1, token) + quad;
         const int stride = p.states.tokens * 64;
+#pragma unroll 1
         for (int left = parts.count - 1; left > 0; left -= Batch, later += Batch * stride) {
             float4 loaded[Batch * Count];
 #pragma unroll

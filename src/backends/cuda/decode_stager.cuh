@@ -40,7 +40,7 @@ class Stager {
     }
 
     MOE_DEVICE void activate(const float4 (&sums)[quads], float (&values)[count]) const {
-        if (gated)
+        if (!seldom(!gated))
             return with_gated_activation(p.bank.activation, [&](auto activation) {
 #pragma unroll
                 for (int q = 0; q < quads; q++) {
@@ -132,7 +132,7 @@ MOE_DEVICE void stage_step(const moe_decode_params &p, const Groups &groups, int
                            int step, const Ring &ring, const Division &up, Wait before_loads) {
     const uint32_t members = __ballot_sync(all_lanes, lane_id() < MOE_DECODE_TOKENS &&
                                                           groups.position[group][lane_id()]);
-    if (__popc(members) > 2 && (!Codec::fp8 || gemm == MOE_GEMM_UP))
+    if (seldom(__popc(members) > 2 && (!Codec::fp8 || gemm == MOE_GEMM_UP)))
         Stager<Codec, 8>(p, groups, gemm, group, step).stage(ring, members, up, before_loads);
     else
         Stager<Codec, 32>(p, groups, gemm, group, step).stage(ring, members, up, before_loads);

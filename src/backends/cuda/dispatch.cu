@@ -24,16 +24,17 @@ MOE_DEVICE int tiles_for(const moe_rows &shape, uint32_t rows) {
     return (rows - 2 * shape.tile_rows - 1) / shape.full_rows + 3;
 }
 
-MOE_DEVICE void scan(const moe_dispatch_params &p, Starts &starts) {
+MOE_DEVICE void scan(const moe_dispatch_params &p, Starts &starts, bool live) {
     constexpr int each = MOE_MAX_EXPERTS / threads;
     int rows[each], tiles[each];
     int2 own = {0, 0};
 #pragma unroll
     for (int i = 0; i < each; i++) {
         const int e = threadIdx.x * each + i;
-        rows[i] = e >= p.bank.experts ? 0
-                  : p.slots.expert    ? p.counters->rows[e][0]
-                                      : p.states.tokens;
+        rows[i] = !live                 ? e == 0
+                  : e >= p.bank.experts ? 0
+                  : p.slots.expert      ? p.counters->rows[e][0]
+                                        : p.states.tokens;
     }
 #pragma unroll
     for (int i = 0; i < each; i++) {
@@ -54,6 +55,7 @@ MOE_DEVICE void scan(const moe_dispatch_params &p, Starts &starts) {
         starts.rows[0] = starts.tiles[0] = 0;
     __syncthreads();
     sum.x -= own.x, sum.y -= own.y;
+#pragma unroll 1
     for (int w = 0; w < threadIdx.x / 32; w++)
         sum.x += starts.of_warp[w].x, sum.y += starts.of_warp[w].y;
 #pragma unroll
@@ -66,6 +68,7 @@ MOE_DEVICE void scan(const moe_dispatch_params &p, Starts &starts) {
 
 MOE_DEVICE moe_token_tile make_tile(const moe_dispatch_params &p, const Starts &starts, int index) {
     int expert = 0;
+#pragma unroll 1
     for (int stride = MOE_MAX_EXPERTS / 2; stride; stride /= 2)
         if (starts.tiles[expert + stride] <= index)
             expert += stride;
@@ -110,18 +113,19 @@ MOE_DEVICE uint8_t *y_row(const moe_dispatch_params &p, int64_t row) {
     return p.rows.y + row * p.rows.y_bytes;
 }
 
-MOE_DEVICE void place_slot(const moe_dispatch_params &p, const Starts &starts, int index,
-                           Slot slot) {
+MOE_DEVICE void place_slot(const moe_dispatch_params &p, const Starts &starts, int index, Slot slot,
+                           bool live) {
     const int row = slot.expert < 0 ? -1 : row_of(starts, slot);
-    if (p.slots.row)
+    if (live && p.slots.row)
         p.slots.row[index] = row;
     if (row < 0)
         return;
     const int64_t token = index / p.slots.top_k;
-    const int64_t offset = p.preparation == MOE_PREPARE_NOTHING ? token * p.rows.input_bytes
-                           : has_own_row(p, slot.expert)        ? y_row(p, row) - p.rows.input
-                                                                : token * p.token_row_bytes;
-    p.rows.source[row] = offset / 16;
+    const int64_t offset = p.preparation == MOE_PREPARE_NOTHING  ? token * p.rows.input_bytes
+                           : live && has_own_row(p, slot.expert) ? y_row(p, row) - p.rows.input
+                                                                 : token * p.token_row_bytes;
+    if (live)
+        p.rows.source[row] = offset / 16;
 }
 
 // A block converts part `part` of `parts` of a token's slots, a warp to each span of each.
@@ -153,28 +157,43 @@ MOE_DEVICE void convert_slots(const moe_dispatch_params &p, const Starts &starts
     }
 }
 
+// Unless `live`, it sorts one made-up row, and neither reads nor writes global memory.
+MOE_DEVICE void sort(const moe_dispatch_params &p, Starts &starts, bool live) {
+    const int thread = blockIdx.x * threads + threadIdx.x, stride = gridDim.x * threads;
+    const int slots = live ? p.states.tokens * p.slots.top_k : stride;
+    // Loaded ahead, so that its latency and the counts' overlap.
+    const Slot first = live && thread < slots ? slot_at(p, thread) : Slot{};
+    scan(p, starts, live);
+    trap_unless(uint32_t(starts.rows[MOE_MAX_EXPERTS]) <= uint32_t(p.rows.capacity));
+#pragma unroll 1
+    for (int index = thread; index < slots; index += stride)
+        place_slot(p, starts, index, index == thread ? first : slot_at(p, index), live);
+    // One block makes all the tiles, so that they agree even if the counts are changing.
+    if (blockIdx.x != gridDim.x - 1)
+        return;
+    const int tiles = starts.tiles[MOE_MAX_EXPERTS];
+#pragma unroll 1
+    for (int index = threads - 1 - threadIdx.x; index < tiles; index += threads) {
+        const moe_token_tile tile = make_tile(p, starts, index);
+        // A tile is never empty, but asking keeps the rehearsal from skipping make_tile.
+        if (live || !tile.rows)
+            p.rows.tiles[index] = tile, p.rows.tiles_done[index] = 0;
+    }
+    if (live && threadIdx.x == 0)
+        *p.rows.tile_count = tiles, *p.rows.ticket = 0;
+}
+
 __global__ void __launch_bounds__(threads) dispatch(const __grid_constant__ moe_dispatch_params p) {
     __shared__ Starts starts;
     pdl_launch_dependents();
-    pdl_wait();
-    const int thread = blockIdx.x * threads + threadIdx.x, stride = gridDim.x * threads;
-    const int slots = p.states.tokens * p.slots.top_k;
-    // Loaded ahead, so that its latency and the counts' overlap.
-    const Slot first = thread < slots ? slot_at(p, thread) : Slot{};
-    scan(p, starts);
-    trap_unless(uint32_t(starts.rows[MOE_MAX_EXPERTS]) <= uint32_t(p.rows.capacity));
-
-    for (int index = thread; index < slots; index += stride)
-        place_slot(p, starts, index, index == thread ? first : slot_at(p, index));
-    // One block makes all the tiles, so that they agree even if the counts are changing.
-    if (blockIdx.x == gridDim.x - 1) {
-        const int tiles = starts.tiles[MOE_MAX_EXPERTS];
-        for (int index = threads - 1 - threadIdx.x; index < tiles; index += threads) {
-            p.rows.tiles[index] = make_tile(p, starts, index);
-            p.rows.tiles_done[index] = 0;
-        }
-        if (threadIdx.x == 0)
-            *p.rows.tile_count = tiles, *p.rows.ticket = 0;
+    // Fetching this code from memory takes longer than running it. So while `route` is still
+    // running, a rehearsal brings it into the instruction cache.
+#pragma unroll 1
+    for (uint32_t live = opaque(!p.rehearses); live < 2; live++) {
+        if (live)
+            pdl_wait();
+        sort(p, starts, live);
+        __syncthreads();
     }
 
     // One block-wide look at the scales spares the usual case, where all are equal, a walk.

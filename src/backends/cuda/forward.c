@@ -175,7 +175,6 @@ static grouped_launch plan_grouped(const run *r, moe_engine engine, const moe_ba
         moe_grouped_ring(&p.bank, &p.rows, mean_rows, spec->device.multiprocessors, ring_bytes);
     p.clustered = kernels->clusters && mean_rows > p.rows.tile_rows;
     p.lookahead = 32 * 1024 / layout->step_bytes;
-    p.prefetch_bytes = mean_rows >= 2 ? 256 * 1024 : 0;
 
     int64_t blocks = spec->device.multiprocessors;
     /* The routed experts start beside the shared one, on the multiprocessors that it leaves. */
@@ -202,6 +201,7 @@ static moe_status launch_dispatch(const run *r, const moe_grouped_params *groupe
         .preparation = buffers->preparation,
         .token_row_bytes = buffers->token_row_bytes,
         .counters = r->counters,
+        .rehearses = moe_gpu_code_arch(r->spec->device.arch) >= 90,
         .caches_row = grouped->bank.layout.input_order >= 0 && row_bytes <= MOST_CACHED,
     };
     /* A thread for each slot, or a warp for each of its spans where it may have to convert them. */

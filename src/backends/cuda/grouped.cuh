@@ -68,22 +68,6 @@ MOE_DEVICE Task task_of(const moe_grouped_params &p, uint32_t ticket, uint32_t t
     return {gemm, tokens.expert, int(tile), int(index), tokens.first_row, tokens.rows};
 }
 
-// With enough rows every expert has some, so the first tasks can be guessed, and memory need not
-// idle while routing and dispatch run.
-template <class Engine>
-MOE_DEVICE void prefetch_first_task(const moe_grouped_params &p) {
-    const moe_gemm_layout &gemm = p.bank.layout.gemm[MOE_GEMM_UP];
-    const int expert = blockIdx.x / gemm.tiles, tile = blockIdx.x % gemm.tiles;
-    const int step_bytes = moe_warpgroup_tiles_in(&gemm, tile) * p.bank.layout.step_bytes;
-    const uint8_t *codes = expert_data(p.bank, expert) + gemm.codes +
-                           moe_stream_offset(&gemm, tile, 0, gemm.steps, p.bank.layout.step_bytes);
-    for (int step = 0; expert < p.bank.experts && step < gemm.steps; step++) {
-        if (step * step_bytes >= p.prefetch_bytes)
-            break;
-        Engine::prefetch(codes + step * step_bytes, step_bytes);
-    }
-}
-
 // A cluster's first block claims two tickets at a time, and both stop together.
 template <class Engine, class Partner>
 MOE_DEVICE void schedule_and_load_weights(const moe_grouped_params &p, Ring ring,
@@ -343,8 +327,6 @@ __global__ void __launch_bounds__(MOE_GROUPED_THREADS, 1)
         barrier_init(control.stored_barrier(i), consumer_warps * warp_arrivals);
     });
     Engine::fence_async_proxy();
-    if (warp == producer_warp)
-        prefetch_first_task<Engine>(p);
     __syncthreads();
     if (p.clustered)
         Partner::meet();

@@ -49,10 +49,18 @@ moe_status moe_launch_grouped(const moe_gpu_stream *on, const void *kernel, int6
                              MOE_GROUPED_THREADS, shared_bytes, params, params->clustered);
 }
 
+static int router_kind(const moe_router_params *params) {
+    const bool bf16 = params->states.dtype == MOE_BF16;
+    if (params->states.width % 8)
+        return MOE_ROUTER_ANY;
+    if (params->dtype == params->states.dtype)
+        return bf16 ? MOE_ROUTER_BF16 : MOE_ROUTER_F16;
+    return bf16 && params->dtype == MOE_F32 ? MOE_ROUTER_BF16_F32 : MOE_ROUTER_ANY;
+}
+
 moe_status moe_launch_router(const moe_gpu_stream *on, const char *stage,
                              const moe_router_params *params) {
     const moe_states *states = &params->states;
-    const bool same = params->dtype == states->dtype && states->width % 8 == 0;
     const int rows = params->experts + (params->shared_gate != NULL);
     dim3 grid = moe_extent(moe_ceil_div(rows, MOE_ROUTER_SMALL_EXPERTS),
                            moe_ceil_div(states->tokens, MOE_ROUTER_SMALL_TOKENS));
@@ -60,8 +68,8 @@ moe_status moe_launch_router(const moe_gpu_stream *on, const char *stage,
     if (large)
         grid = moe_extent(moe_ceil_div(rows, MOE_ROUTER_LARGE_EXPERTS),
                           moe_ceil_div(states->tokens, MOE_ROUTER_LARGE_TOKENS));
-    return moe_launch(on, stage, moe_router_kernels[same ? states->dtype == MOE_F16 : 2][large],
-                      grid, MOE_ROUTER_THREADS, 0, params);
+    return moe_launch(on, stage, moe_router_kernels[router_kind(params)][large], grid,
+                      MOE_ROUTER_THREADS, 0, params);
 }
 
 moe_status moe_gpu_project(const moe_layer_spec *spec, const moe_projection *projection,
@@ -119,9 +127,6 @@ moe_status moe_gpu_pack(const moe_bank *bank, const moe_expert_views *views, uin
     moe_pack_params params = {moe_gpu_layout_of(bank), *views, packed};
     const int warpgroup_tiles = params.layout.gemm[MOE_GEMM_UP].warpgroup_tiles +
                                 params.layout.gemm[MOE_GEMM_DOWN].warpgroup_tiles;
-    /* The gaps between streams too, so that equal weights always have equal bytes. */
-    MOE_TRY(
-        moe_cuda_check(cudaMemsetAsync(packed, 0, bank->expert_bytes, stream), "clear an expert"));
     const cudaLaunchConfig_t config = {.gridDim = moe_extent(warpgroup_tiles, PARTS),
                                        .blockDim = moe_extent(MOE_HELPER_THREADS, 1),
                                        .stream = stream};

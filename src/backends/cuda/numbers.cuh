@@ -122,7 +122,7 @@ MOE_DEVICE Vec16<Count> load_columns(const void *matrix, int64_t row, int width,
                                      const uint16_t *order = nullptr) {
     const uint16_t *line = static_cast<const uint16_t *>(matrix) + row * width;
     Vec16<Count> loaded = {}, sources = {};
-    if (width % 8 == 0 && !order) {
+    if (!seldom(width % 8 || order)) {
         if (col < width)
             loaded = *reinterpret_cast<const Vec16<Count> *>(line + col);
         return loaded;
@@ -141,7 +141,7 @@ MOE_DEVICE Vec16<Count> load_columns(const void *matrix, int64_t row, int width,
 template <int Count>
 MOE_DEVICE void store_columns(void *matrix, int64_t row, int width, int col, Vec16<Count> packed) {
     uint16_t *line = static_cast<uint16_t *>(matrix) + row * width;
-    if (width % 8 == 0) {
+    if (!seldom(width % 8)) {
         if (col < width)
             *reinterpret_cast<Vec16<Count> *>(line + col) = packed;
         return;

@@ -178,6 +178,7 @@ typedef struct moe_dispatch_params {
     moe_preparation preparation;
     int32_t token_row_bytes;
     const moe_counters *counters;
+    bool rehearses;  /* the launch overlaps the one before it, and so has time to spare */
     bool caches_row; /* the launch has shared memory for a token's hidden states */
 } moe_dispatch_params;
 
@@ -185,10 +186,9 @@ typedef struct moe_grouped_params {
     moe_gpu_bank bank;
     moe_rows rows;
     moe_ring_shape ring;
-    int32_t lookahead;      /* steps before a tile's end at which the next is claimed */
-    int32_t prefetch_bytes; /* of its likely first tile, that a block asks L2 for while it waits */
-    bool independent;       /* of the kernel just before it, which had waited for the dispatch */
-    bool clustered;         /* its blocks are launched in clusters of two */
+    int32_t lookahead; /* steps before a tile's end at which the next is claimed */
+    bool independent;  /* of the kernel just before it, which had waited for the dispatch */
+    bool clustered;    /* its blocks are launched in clusters of two */
 } moe_grouped_params;
 
 typedef struct moe_combine_params {
@@ -243,8 +243,9 @@ typedef struct moe_gemm_kernels {
 
 extern const void *const moe_pack_kernel, *const moe_route_kernel;
 extern const void *const moe_dispatch_kernel, *const moe_combine_kernel, *const moe_norm_kernel;
-/* [0]: BF16 throughout, [1]: F16 throughout, [2]: anything else; then small or large tiles. */
-extern const void *const moe_router_kernels[3][2];
+/* By the types of hidden states and weights, and then for small or large tiles. */
+enum { MOE_ROUTER_BF16, MOE_ROUTER_F16, MOE_ROUTER_BF16_F32, MOE_ROUTER_ANY, MOE_ROUTERS };
+extern const void *const moe_router_kernels[MOE_ROUTERS][2];
 
 #ifdef __cplusplus
 }

@@ -49,6 +49,7 @@ struct ConsumerCoord {
 // So every warp of the block takes a few.
 template <class Init>
 MOE_DEVICE void init_barriers(int count, Init init) {
+#pragma unroll 1
     for (int i = warp_id(); i < count; i += blockDim.x / 32)
         if (lane_id() == 0)
             init(i);

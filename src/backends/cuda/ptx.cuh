@@ -25,6 +25,11 @@ MOE_DEVICE uint32_t opaque(uint32_t value) {
     return __shfl_sync(all_lanes, value, lane_id());
 }
 
+// Has the compiler lay the branch that this guards out of line.
+MOE_DEVICE bool seldom(bool condition) {
+    return __builtin_expect(condition, false);
+}
+
 // For a whole warp to call together.
 MOE_DEVICE int warp_id() {
     return uniform(threadIdx.x / 32);

@@ -19,7 +19,7 @@ MOE_DEVICE void route_token(const moe_route_params &p, int token, void *scratch)
     const float weight = picker.weigh(id, true);
     if (recorded)
         p.slots.expert[slot] = expert, p.slots.weight[slot] = weight, p.slots.rank[slot] = rank;
-    if (p.slots.identity) {
+    if (seldom(p.slots.identity)) {
         const float identity = picker.identity_weight(id, weight);
         if (lane_id() == 0)
             p.slots.identity[token] = identity;
@@ -37,6 +37,9 @@ __global__ void __launch_bounds__(MOE_ROUTE_THREADS)
     pdl_launch_dependents();
     if (token < p.states.tokens && part == 0)
         Picker(p.choice, token).prefetch();
+    if (blockIdx.x == 0 && p.slots.expert)
+        for (int e = 4 * threadIdx.x; e < p.experts; e += 4 * MOE_ROUTE_THREADS)
+            prefetch_line(p.counters->rows[e]);
     pdl_wait();
     if (token >= p.states.tokens)
         return;

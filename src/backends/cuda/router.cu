@@ -38,24 +38,29 @@ struct Same16BitType {
 };
 
 // TF32 holds both 16-bit types exactly, and an F32 weight as the sum of two terms.
-struct AnyFloats {
+// `Usual` stands for BF16 tokens and F32 weights in rows of whole vectors, which need no branch.
+template <bool Usual>
+struct ByTf32 {
     static constexpr int unroll = 1;
     struct Weights {
         float values[8];
     };
     static MOE_DEVICE Vec16<8> tokens(const moe_states &s, int64_t token, int col) {
-        return load_columns<8>(s.hidden, token, s.width, col);
+        return Usual ? Same16BitType<BF16>::tokens(s, token, col)
+                     : load_columns<8>(s.hidden, token, s.width, col);
     }
     static MOE_DEVICE Weights weights(const moe_router_params &p, const void *line, int col) {
-        Weights w;
-        if (p.dtype == MOE_F32 && p.states.width % 8 == 0 && col < p.states.width) {
+        const bool vectors = Usual || (p.dtype == MOE_F32 && p.states.width % 8 == 0);
+        if (vectors && col < p.states.width) {
             const float4 *from = static_cast<const float4 *>(line) + col / 4;
             const float4 a = from[0], b = from[1];
             return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
         }
+        Weights w;
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            w.values[i] = col + i < p.states.width ? load_float(line, p.dtype, col + i) : 0.0f;
+            w.values[i] =
+                !Usual && col + i < p.states.width ? load_float(line, p.dtype, col + i) : 0.0f;
         return w;
     }
     static MOE_DEVICE void multiply(const moe_router_params &p, float *sums, const Vec16<8> &lower,
@@ -64,8 +69,8 @@ struct AnyFloats {
         const auto tail = [&](float x) { return __float_as_uint(x - __uint_as_float(head(x))); };
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const float2 l = unpack_16x2(p.states.dtype, lower.words[i]);
-            const float2 u = unpack_16x2(p.states.dtype, upper.words[i]);
+            const float2 l = unpack_16x2(Usual ? MOE_BF16 : p.states.dtype, lower.words[i]);
+            const float2 u = unpack_16x2(Usual ? MOE_BF16 : p.states.dtype, upper.words[i]);
             const uint32_t a[4] = {__float_as_uint(l.x), __float_as_uint(u.x), __float_as_uint(l.y),
                                    __float_as_uint(u.y)};
             mma_tf32(sums, a, tail(w.values[2 * i]), tail(w.values[2 * i + 1]));
@@ -153,7 +158,7 @@ __global__ void __launch_bounds__(MOE_ROUTER_THREADS, 1)
 } // namespace
 } // namespace moe
 
-#define MOE_ROUTERS(Operands)                                                                      \
+#define MOE_TILE_SIZES(Operands)                                                                   \
     {                                                                                              \
         reinterpret_cast<const void *>(                                                            \
             moe::router<Operands, MOE_ROUTER_SMALL_TOKENS, MOE_ROUTER_SMALL_EXPERTS>),             \
@@ -161,6 +166,6 @@ __global__ void __launch_bounds__(MOE_ROUTER_THREADS, 1)
                 moe::router<Operands, MOE_ROUTER_LARGE_TOKENS, MOE_ROUTER_LARGE_EXPERTS>)          \
     }
 
-const void *const moe_router_kernels[3][2] = {MOE_ROUTERS(moe::Same16BitType<moe::BF16>),
-                                              MOE_ROUTERS(moe::Same16BitType<moe::F16>),
-                                              MOE_ROUTERS(moe::AnyFloats)};
+const void *const moe_router_kernels[MOE_ROUTERS][2] = {
+    MOE_TILE_SIZES(moe::Same16BitType<moe::BF16>), MOE_TILE_SIZES(moe::Same16BitType<moe::F16>),
+    MOE_TILE_SIZES(moe::ByTf32<true>), MOE_TILE_SIZES(moe::ByTf32<false>)};

@@ -13,10 +13,12 @@ MOE_DEVICE float warp_sum(float value) {
     return value;
 }
 
-// Lane l owns experts l, l + 32 and so on. One warp runs this alone on a decode step's critical
-// path, so its loops take eight of them at a time, to overlap their latencies.
+// Lane l owns experts l, l + 32 and so on. One warp runs this alone on a step's critical path, and
+// in an engine the layers between two calls have evicted it from every cache. Fetching instructions
+// then takes longer than running them, so the usual path is short and unbroken: loops take only
+// four experts at a time, and rare cases lie out of line.
 class WarpRouter {
-    static constexpr int batch = 8;
+    static constexpr int batch = 4;
     const moe_routing &routing;
     const void *logits;
     const moe_dtype dtype;
@@ -24,7 +26,20 @@ class WarpRouter {
     uint32_t *const keys, *const spare = keys + padded, *const lanes = spare + padded;
     float peak = 0.0f, total = 0.0f; // of softmax
 
-    MOE_DEVICE float logit(int e) const { return load_float(logits, dtype, e); }
+    // Without a branch on the type. A 16-bit logit is both its own low and high half.
+    MOE_DEVICE float logit(int e) const {
+        const int wide = dtype == MOE_F32;
+        const uint16_t *low = static_cast<const uint16_t *>(logits) + (e << wide);
+        const uint32_t bits = __byte_perm(low[0], low[wide], 0x5410) & (wide ? ~0U : 0xffff0000U);
+        return dtype == MOE_F16 ? F16::unpack(bits).y : __uint_as_float(bits);
+    }
+
+    MOE_DEVICE float score(float value) const {
+        if (seldom(routing.scoring == MOE_SQRT_SOFTPLUS))
+            return moe_score(MOE_SQRT_SOFTPLUS, value, peak, total);
+        return routing.scoring == MOE_SIGMOID ? moe_score(MOE_SIGMOID, value, peak, total)
+                                              : moe_score(MOE_SOFTMAX, value, peak, total);
+    }
 
     // Calls body(expert, its logit) for the lane's experts, and for some past the last.
     template <class Body>
@@ -42,8 +57,6 @@ class WarpRouter {
     }
 
     MOE_DEVICE void prepare_softmax() {
-        if (routing.scoring != MOE_SOFTMAX)
-            return;
         peak = -INFINITY;
         for_logits([&](int, float value) { peak = fmaxf(peak, value); });
         peak = moe_rank_value(__reduce_max_sync(all_lanes, moe_rank_key(peak)));
@@ -52,11 +65,27 @@ class WarpRouter {
         total = warp_sum(total);
     }
 
+    // Replaces the keys of logits with those of what is ranked, and returns the lane's best.
+    MOE_DEVICE uint32_t rank_biased() {
+        const bool scores = moe_ranks_scores(&routing);
+        if (scores && routing.scoring == MOE_SOFTMAX)
+            prepare_softmax();
+        uint32_t best = 0;
+#pragma unroll 1
+        for (int e = lane; e < routing.experts; e += 32) {
+            const float bias = routing.selection_bias ? routing.selection_bias[e] : 0.0f;
+            const float value = moe_rank_value(keys[e]);
+            keys[e] = moe_rank_key((scores ? score(value) : value) + bias);
+            best = max(best, keys[e]);
+        }
+        return best;
+    }
+
     // How many keys go before the one at `index`, in a list that zeros pad to a multiple of 4.
     static MOE_DEVICE int rank_of(const uint32_t *list, int count, int index) {
         const uint32_t key = list[index];
         int rank = 0;
-#pragma unroll 4
+#pragma unroll 1
         for (int i = 0; i < count; i += 4) {
             const uint4 four = *reinterpret_cast<const uint4 *>(list + i);
             rank += (four.x > key - (i < index)) + (four.y > key - (i + 1 < index)) +
@@ -75,6 +104,7 @@ class WarpRouter {
     MOE_DEVICE uint32_t drop_groups() const {
         __syncwarp();
         const int members = routing.experts / routing.groups;
+#pragma unroll 1
         for (int g = lane; g < routing.groups; g += 32) {
             uint32_t first = 0, second = 0;
 #pragma unroll 8
@@ -91,6 +121,7 @@ class WarpRouter {
         }
         pad(spare, routing.groups);
         uint32_t dropped = 0; // bit i: group 32 i + lane
+#pragma unroll 1
         for (int g = lane; g < routing.groups; g += 32)
             dropped |= uint32_t{rank_of(spare, routing.groups, g) >= routing.kept_groups} << g / 32;
         uint32_t best = 0;
@@ -136,6 +167,7 @@ class WarpRouter {
         }
         pad(keys, count);
         uint32_t *chosen = lanes + 32;
+#pragma unroll 1
         for (int c = lane; c < count; c += 32) {
             const int rank = rank_of(keys, count, c);
             if (rank < routing.top_k)
@@ -148,9 +180,11 @@ class WarpRouter {
     MOE_DEVICE float sparsemixer_score(int id) const {
         float score = 0.0f;
         uint32_t taken = 0; // bit i: expert 32 i + lane
+#pragma unroll 1
         for (int j = 0; j < routing.top_k; j++) {
             const int winner = max(0, __shfl_sync(all_lanes, id, j));
             float sum = 0.0f;
+#pragma unroll 1
             for (int e = lane; e < routing.experts; e += 32)
                 if (!(taken >> e / 32 & 1))
                     sum += moe_sparsemixer_term(logit(e), logit(winner), routing.noise);
@@ -170,6 +204,11 @@ class WarpRouter {
 
     // Lane j < k gets the token's j-th expert, and the others -1.
     MOE_DEVICE int choose() {
+        const int bytes = routing.experts * moe_dtype_size(dtype);
+        if (lane * 128 < bytes)
+            prefetch_to_l1(static_cast<const uint8_t *>(logits) + lane * 128);
+        if (routing.selection_bias && lane * 32 < routing.experts)
+            prefetch_to_l1(routing.selection_bias + lane * 32);
         uint32_t best = 0;
         const auto set_key = [&](int e, float value) {
             const uint32_t key = e < routing.experts ? moe_rank_key(value) : 0;
@@ -177,33 +216,29 @@ class WarpRouter {
             if (e < padded)
                 keys[e] = key;
         };
-        if (moe_ranks_scores(&routing)) {
-            if (routing.selection_bias && lane * 32 < routing.experts)
-                prefetch_to_l1(routing.selection_bias + lane * 32);
-            prepare_softmax();
+        const bool scores = moe_ranks_scores(&routing);
+        if (scores && routing.scoring == MOE_SIGMOID && routing.selection_bias) {
+            // This division is within two ulps and has no branch, so a batch's sigmoids overlap.
             for_logits([&](int e, float value) {
-                const float bias = routing.selection_bias
-                                       ? routing.selection_bias[min(e, routing.experts - 1)]
-                                       : 0.0f;
-                set_key(e, moe_score(routing.scoring, value, peak, total) + bias);
-            });
-        } else if (routing.selection_bias) {
-            for_logits([&](int e, float value) {
-                set_key(e, value + routing.selection_bias[min(e, routing.experts - 1)]);
+                set_key(e, __fdividef(1.0f, 1.0f + expf(-value)) +
+                               routing.selection_bias[min(e, routing.experts - 1)]);
             });
         } else {
             for_logits(set_key);
+            if (seldom(scores || routing.selection_bias))
+                best = rank_biased();
         }
-        return select(routing.groups > 1 ? drop_groups() : best);
+        return select(seldom(routing.groups > 1) ? drop_groups() : best);
     }
 
     MOE_DEVICE float weigh(int id) {
-        prepare_softmax();
-        float score = routing.scoring == MOE_SPARSEMIXER
-                          ? sparsemixer_score(id)
-                          : moe_score(routing.scoring, logit(max(id, 0)), peak, total);
-        score = id < 0 ? 0.0f : score;
-        return moe_final_weight(&routing, max(id, 0), score, warp_sum(score));
+        const float own = logit(max(id, 0));
+        if (routing.scoring == MOE_SOFTMAX)
+            prepare_softmax();
+        float chosen =
+            seldom(routing.scoring == MOE_SPARSEMIXER) ? sparsemixer_score(id) : score(own);
+        chosen = id < 0 ? 0.0f : chosen;
+        return moe_final_weight(&routing, max(id, 0), chosen, warp_sum(chosen));
     }
 };
 
