@@ -109,8 +109,9 @@ static void replay_chain(pool *p, const moe_layer *layer, int64_t tokens, int re
     batch batches[2];
     bool good = true;
     step("T%d", (int)tokens);
-    for (uint32_t i = 0; i < 2; i++) {
-        batches[i] = batch_create(p, (trial){.tokens = tokens, .seed = i + 1});
+    for (int i = 0; i < 2; i++) {
+        const int32_t *picks = in_turn(p->count, tokens + 1) + i;
+        batches[i] = batch_create(p, (trial){.tokens = tokens, .picks = picks});
         good = good && rig_load(main_rig(), layer, &batches[i].call) &&
                succeeded(run_chain(&(chain){layer, true})) &&
                fetch_output(&batches[i], batches[i].call.output);

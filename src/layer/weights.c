@@ -72,8 +72,11 @@ moe_status moe_layer_pack(moe_layer *layer, int32_t expert, moe_expert_views *vi
         expert == MOE_SHARED_EXPERT ? 0 : (size_t)moe_layer_position(layer, expert);
     if (layer->chosen.backend->on_gpu)
         MOE_TRY(stage_on_gpu(layer, bank, views, stream));
-    MOE_TRY(layer->chosen.backend->pack(bank, views, bank->packed + local * bank->expert_bytes,
-                                        stream));
+    uint8_t *packed = bank->packed + local * bank->expert_bytes;
+    /* Packers skip the gaps in their layouts, and engines take checksums of all the bytes. */
+    if (!layer->chosen.backend->sparse)
+        MOE_TRY(layer->ops->clear(packed, bank->expert_bytes, stream));
+    MOE_TRY(layer->chosen.backend->pack(bank, views, packed, stream));
     layer->experts_missing -= !layer->expert_set[expert + 1];
     layer->expert_set[expert + 1] = true;
     return MOE_OK;

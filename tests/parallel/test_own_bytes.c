@@ -61,8 +61,8 @@ static void forbid_matrix(const exported_block *b, int expert, const char *matri
 }
 
 static exported_block write_block(const exporter *e, stacking how) {
-    exported_block b = block_export(
-        (block_plan){e, NULL, SIZE, SIZE, how, how == STACKED_TRANSPOSED ? "gpt_oss" : NULL});
+    exported_block b = block_export((block_plan){
+        e, NULL, SIZE, SIZE, how, .model_type = how == STACKED_TRANSPOSED ? "gpt_oss" : NULL});
     files_write(&b.files, 1);
     watch.count = 0;
     return b;
