@@ -3,6 +3,7 @@
 That is the same encoding and output, or the same refusal. A client is a row of CLIENTS.
 """
 
+import importlib.util
 import json
 import os
 import re
@@ -31,6 +32,8 @@ CLIENTS = {
     ),
     "transformers": lambda folder: blocks_of(load(folder, dtype=torch.bfloat16))[0],
 }
+if importlib.util.find_spec("vllm") and not torch.cuda.is_available():
+    CLIENTS["vLLM"] = importlib.import_module("vllm_models").first_block
 EXPERT = "model.layers.0.mlp.experts.3"
 
 
@@ -78,7 +81,7 @@ def agreed(folder):
 def assert_all_refuse(folder, words):
     assert re.search(words, str(run_command(folder, torch.ones(1, 256).bfloat16())))
     for client in CLIENTS.values():
-        with pytest.raises((OSError, ValueError, NotImplementedError), match=words):
+        with pytest.raises((OSError, ValueError, NotImplementedError, AssertionError), match=words):
             client(folder)
 
 
@@ -228,7 +231,12 @@ def test_edits_that_leave_the_weights_clear(exported, layout, edit, expected, tm
             "'gptq_v2' contradicts checkpoint_format",
         ),
         ("gptq", settings(checkpoint_format="gptq_v2"), "is checkpoint_format right"),
-        ("gptq", model(num_experts=3, num_local_experts=3), r"experts\.3\.|gate.weight has shape"),
+        # vLLM loads the router itself, and asserts its shape.
+        (
+            "gptq",
+            model(num_experts=3, num_local_experts=3),
+            r"experts\.3\.|gate.weight has shape|Tried to load",
+        ),
         ("gptq_mixed", settings(dynamic={}), r"experts\.3\.down_proj.qweight has shape"),
         ("awq", settings(version="gemv"), "version is 'gemv'"),
         ("auto_round", settings(packing_format=None), "packing_format is missing"),

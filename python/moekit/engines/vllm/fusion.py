@@ -29,6 +29,7 @@ from .options import online_encoding
 
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+_MANY_TOKENS = 1024
 _MODELS = "vllm.model_executor.models."
 # Blocks that apply this child to the experts' own input, and use its logits for nothing else.
 _OUTER_GATES = {
@@ -253,11 +254,25 @@ class RoutingRunner(MoERunner):
         logits = None
         if self.takes_logits:
             logits = router_logits if self.gate is None else self.gate(hidden_states)[0]
+        elif self._multiplies_with_torch(hidden_states):
+            weight = self._quant_method.borrowed["weight"]
+            logits = torch.mm(hidden_states, weight.T, out_dtype=torch.float32)
         self._maybe_apply_shared_experts(shared_experts_input, SharedExpertsOrder.NO_OVERLAP)
         output = self._routed(hidden_states, logits)
         if overlaps:
             shared.wait()
         return output if shared is None else (shared.output, output)
+
+    def _multiplies_with_torch(self, hidden: Tensor) -> bool:
+        """The library's product is made for the latency of few tokens. cuBLAS is four times as fast
+        at thousands, but chooses its order of summation by the batch."""
+        method: MoekitMethod = self._quant_method
+        return (
+            hidden.is_cuda
+            and len(hidden) >= _MANY_TOKENS
+            and method.borrowed["weight"].dtype == hidden.dtype
+            and not (method.desc.router_bias or method.settings.batch_invariant)
+        )
 
     def _routed(self, hidden: Tensor, logits: Tensor | None) -> Tensor:
         method: MoekitMethod = self._quant_method

@@ -220,7 +220,7 @@ class MoekitMethod(FusedMoEMethodBase):
         end += lib.moe_layer_expert_bytes(layer.handle, -1)
         # As a parameter, it is in vLLM's checksums and is discarded by a sleep at level 2.
         with torch.inference_mode(False):
-            packed = torch.nn.Parameter(layer.packed[:end].zero_(), requires_grad=False)
+            packed = torch.nn.Parameter(layer.packed[:end], requires_grad=False)
         self.host.register_parameter("moekit_packed", packed)
         return layer
 
@@ -240,9 +240,8 @@ class MoekitMethod(FusedMoEMethodBase):
     def _finish(self) -> None:
         weights = self.weights
         if weights.layer is None and self.dummy_seed is not None:
-            shared = weights.shared and self._declared(
-                weights.shared, aliases(f"{self.shared_name}.{DOWN}")
-            )
+            names = aliases(f"{self.shared_name}.{DOWN}")
+            shared = self._declared(weights.shared, names) if weights.shared else None
             weights.layer = self._create(
                 self._declared(weights.routed, self.names(0, DOWN)), shared
             )

@@ -44,6 +44,7 @@ class Weights:
         self.lasting = False
         """Whether the loader leaves its tensors alone. Others reuse their buffers."""
         self.arrivals = 0
+        self._more_may_come = True
 
     def receive(
         self,
@@ -80,12 +81,12 @@ class Weights:
                 raise MissingTensor(f"{matrix.name} has no input scale")
         return expert
 
-    _more_may_come = True
-
     def _pack_first(self) -> None:
         experts = {slot: self._expert(self.routed, e) for e, slot in self.slots.items()}
-        shared = self.shared and self._expert(self.shared, 0)
-        layer = self.create(encoding_of(experts.values()), shared and encoding_of([shared]))
+        shared = self._expert(self.shared, 0) if self.shared else None
+        layer = self.create(
+            encoding_of(experts.values()), encoding_of([shared]) if shared else None
+        )
         layer.set_experts(experts.__getitem__)
         if shared:
             layer.set_shared_expert(shared)
