@@ -17,11 +17,12 @@ template <class H>
 struct Dense {
     using Half = H;
     static constexpr bool expands = false, fp8 = false, split_scale = false;
-    static constexpr int step_bytes = MOE_WARPGROUP_ROWS * MOE_STEP_BYTES;
+    static constexpr int bits = 16, step_bytes = MOE_WARPGROUP_ROWS * MOE_STEP_BYTES;
 };
 
 struct Fp8 : Dense<BF16> {
     static constexpr bool fp8 = true;
+    static constexpr int bits = 8;
 };
 
 template <class H, int Bits>
@@ -29,7 +30,7 @@ struct Expanding {
     using Half = H;
     static constexpr bool expands = true, fp8 = false, split_scale = false,
                           bf16 = H::dtype == MOE_BF16;
-    static constexpr int step_bytes = MOE_WARPGROUP_ROWS * 64 * Bits / 8;
+    static constexpr int bits = Bits, step_bytes = MOE_WARPGROUP_ROWS * 64 * Bits / 8;
 
     struct Codes {
         uint32_t words[2][Bits]; // by block
@@ -140,12 +141,19 @@ struct Integer : Expanding<H, Bits> {
     }
 };
 
+// Where the packer puts bit `bit` of register r's E4M3 code, within each half of a word. The first
+// register's bits are where the floats need them, and the second's fill the gaps.
+MOE_DEVICE int e4m3_position(bool bf16, int r, int bit) {
+    const uint64_t nibbles = bf16 ? 0xbedc'3210'fa98'7654ULL : 0xe654'3210'fdcb'a987ULL;
+    return nibbles >> (32 * r + 4 * bit) & 15;
+}
+
 // Sign, exponent and mantissa moved into a 16-bit float's fields give the value times 2^-120
 // (BF16) or 2^-8 (F16), subnormals included. The scale undoes that.
-template <class H>
+template <class H, bool SplitScale>
 struct E4m3 : Expanding<H, 8> {
     using Base = Expanding<H, 8>;
-    static constexpr bool split_scale = true;
+    static constexpr bool split_scale = SplitScale;
     HalfStepScales<H, split_scale> scales;
 
     MOE_DEVICE E4m3() { scales.fill(Base::byte_scales(0xf0f0f0f0, 0)); }
@@ -154,7 +162,7 @@ struct E4m3 : Expanding<H, 8> {
 #pragma unroll
         for (int part = 0; part < 2; part++) {
             const uint32_t split = half_step(layout, record, part);
-            if (layout.record == MOE_RECORD_BYTE) {
+            if (!SplitScale && layout.record == MOE_RECORD_BYTE) {
                 const uint32_t word = load_shared_1(split + quad * 4);
                 scales.high[0][part] = Base::byte_scales(word, 0);
                 scales.high[1][part] = Base::byte_scales(word, 1);
@@ -164,10 +172,14 @@ struct E4m3 : Expanding<H, 8> {
         }
     }
 
+    static MOE_DEVICE uint32_t to_halves(uint32_t w, int r) {
+        if constexpr (Base::bf16)
+            return r ? mask_or(w << 4, 0x80f080f0, w >> 4 & 0x07000700) : w & 0x87f087f0;
+        return r ? mask_or(w << 1, 0x80008000, w << 7 & 0x3f803f80) : w & 0xbf80bf80;
+    }
+
     MOE_DEVICE uint32_t expand(const typename Base::Codes &codes, int block, int j, int r) const {
-        const uint32_t word = codes.words[block][2 * j + r / 2], top = r % 2 ? word : word << 8;
-        const uint32_t size = Base::bf16 ? top >> 4 & 0x07f007f0 : top >> 1 & 0x3f803f80;
-        return scales.apply(mask_or(top, 0x80008000, size), block, j, r);
+        return scales.apply(to_halves(codes.words[block][2 * j + r / 2], r % 2), block, j, r);
     }
 };
 
@@ -219,8 +231,8 @@ constexpr auto codec_tag() {
     else if constexpr (C == MOE_CODEC_INT4_SPLIT_SCALE || C == MOE_CODEC_INT8)
         return static_cast<Integer<H, C == MOE_CODEC_INT8 ? 8 : 4, Offsets::stored_and_split> *>(
             nullptr);
-    else if constexpr (C == MOE_CODEC_E4M3)
-        return static_cast<E4m3<H> *>(nullptr);
+    else if constexpr (C >= MOE_CODEC_E4M3)
+        return static_cast<E4m3<H, C == MOE_CODEC_E4M3_SPLIT_SCALE> *>(nullptr);
     else
         return static_cast<E2m1<H, C == MOE_CODEC_NVFP4 ? 4 : 2> *>(nullptr);
 }

@@ -23,7 +23,9 @@
     X(engine, NVFP4, BF16)                                                                         \
     X(engine, NVFP4, F16)                                                                          \
     X(engine, E4M3, BF16)                                                                          \
-    X(engine, E4M3, F16)
+    X(engine, E4M3, F16)                                                                           \
+    X(engine, E4M3_SPLIT_SCALE, BF16)                                                              \
+    X(engine, E4M3_SPLIT_SCALE, F16)
 
 #define MOE_DECLARE_INSTANCE(engine, codec, half)                                                  \
     extern const moe_gemm_kernels moe_##engine##_##codec##_##half;

@@ -69,6 +69,8 @@ moe_gpu_layout moe_gpu_layout_of(const moe_bank *bank) {
         l.codec = l.record == MOE_RECORD_SPLIT_SCALE ? MOE_CODEC_INT4_SPLIT_SCALE
                   : l.zeros                          ? MOE_CODEC_INT4_ZEROS
                                                      : l.codec;
+    if (l.codec == MOE_CODEC_E4M3 && l.record == MOE_RECORD_SPLIT_SCALE)
+        l.codec = MOE_CODEC_E4M3_SPLIT_SCALE;
     l.splits = group % step == 0 ? 1 : group % (step / 2) == 0 ? 2 : 4;
     l.split_bytes = table_bytes[l.record] + (l.zeros ? MOE_BYTE_TABLE : 0);
     l.record_bytes = l.splits * l.split_bytes;

@@ -3,8 +3,8 @@
  * Weights are the M side of every product and tokens the N side, so that a tile costs what its
  * tokens need. A matrix is cut into
  *   - blocks of 64 rows, one tensor-core operand;
- *   - warpgroup tiles of two blocks, the work of four warps. In a gated expert's first matrix a
- * warpgroup tile is 64 gate rows and the same 64 up rows;
+ *   - warpgroup tiles of two blocks, the work of four warps. In a gated expert's first matrix they
+ *     are 64 gate rows and the same 64 up rows;
  *   - tiles of two warpgroup tiles (the last may have one), the work of a thread block;
  *   - steps of K, each 128 bytes of a token's row.
  * A tile's steps are contiguous, and each is the image that shared memory needs, so one plain copy
@@ -21,7 +21,7 @@ extern "C" {
 enum {
     MOE_WARPGROUP_ROWS = 128,
     MOE_STEP_BYTES = 128,
-    /* A thread holds four rows of its warpgroup tile, and 32 such quads make the warpgroup tile. */
+    /* A thread holds four rows of its warpgroup tile, which has 32 such quads. */
     MOE_QUADS = 32,
     MOE_HALF_TABLE = MOE_QUADS * 4 * 2,
     MOE_BYTE_TABLE = MOE_QUADS * 4,
@@ -40,6 +40,7 @@ typedef enum moe_codec {
     MOE_CODEC_MXFP4,
     MOE_CODEC_NVFP4,
     MOE_CODEC_E4M3, /* with 16-bit activations */
+    MOE_CODEC_E4M3_SPLIT_SCALE,
     MOE_CODECS
 } moe_codec;
 
@@ -62,7 +63,7 @@ enum { MOE_FIXED_POWER = 26 };
 MOE_INLINE int moe_codec_gain(moe_codec codec, moe_dtype half) {
     if (codec >= MOE_CODEC_INT4 && codec <= MOE_CODEC_INT8)
         return half == MOE_BF16 ? -6 : -9;
-    return codec <= MOE_CODEC_FP8 ? 0 : codec == MOE_CODEC_E4M3 ? 7 : 1;
+    return codec <= MOE_CODEC_FP8 ? 0 : codec >= MOE_CODEC_E4M3 ? 7 : 1;
 }
 
 enum { MOE_GEMM_UP, MOE_GEMM_DOWN };

@@ -59,6 +59,10 @@ class Packer {
         return packed;
     }
 
+    MOE_DEVICE int float_position(int bits, int r, int bit) const {
+        return bits == 8 ? e4m3_position(bf16, r, bit) : e2m1_position(bf16, r, bit);
+    }
+
     MOE_DEVICE uint32_t fragment_word(int first_col, int word) const {
         const int bits = rows[0].view->format.bits, per_word = 16 / bits;
         const int thread = word / 4 % 128, vector = word / 512, block = vector / (bits / 4);
@@ -68,11 +72,11 @@ class Packer {
             const int r = i / 2, half = i % 2, fragment = first_register + r;
             const uint32_t value = code(rows[thread / 4 * 4 + block * 2 + fragment % 2],
                                         first_col + fragment / 2 * 8 + thread % 4 * 2 + half);
-            if (bits == 8 || integer)
+            if (integer)
                 packed |= value << (16 * half + r * bits);
             else
-                for (int bit = 0; bit < 4; bit++)
-                    packed |= (value >> bit & 1) << (16 * half + e2m1_position(bf16, r, bit));
+                for (int bit = 0; bit < bits; bit++)
+                    packed |= (value >> bit & 1) << (16 * half + float_position(bits, r, bit));
         }
         return packed;
     }

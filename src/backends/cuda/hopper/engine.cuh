@@ -107,13 +107,13 @@ class Hopper {
     }
 
   public:
-    // What a consumer's registers hold, beside FP8's partial sums or two blocks' fragments and
-    // scales.
+    // What a consumer's registers hold, beside FP8's partial sums or two blocks' codes, fragments
+    // and scales.
     template <class Codec>
-    static constexpr int tile_rows = Codec::fp8           ? Fp8TokensAsM::most_rows
-                                     : Codec::split_scale ? 144
-                                     : Codec::expands     ? 160
-                                                          : 192;
+    static constexpr int tile_rows = Codec::fp8        ? Fp8TokensAsM::most_rows
+                                     : !Codec::expands ? 192
+                                     : Codec::split_scale || Codec::bits == 8 ? 144
+                                                                              : 160;
     // Beyond this, FP8 tokens become the M side.
     template <class Codec>
     static constexpr int swapped_rows = Codec::fp8 ? 64 : tile_rows<Codec>;
