@@ -360,10 +360,14 @@ def export(source, target, layout, only=r".*(_proj|\.w[123])\.weight"):
 
 
 def export_gpt_oss(source, target):
+    """Gives the quantized folder and its twin."""
     tensors = load_file(source / "model.safetensors")
+    twin = dict(tensors)
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        experts = [mxfp4(matrix.T.float())[0] for matrix in tensors.pop(name)]
+        experts, values = zip(*(mxfp4(matrix.T.float()) for matrix in tensors.pop(name)))
+        twin[name] = torch.stack(values).mT.bfloat16()
         blocks = torch.stack([parts["weight_packed"] for parts in experts])
         tensors[f"{name}_blocks"] = blocks.unflatten(-1, (-1, 16))
         tensors[f"{name}_scales"] = torch.stack([parts["weight_scale"] for parts in experts])
-    return rewrite(source, target / "mxfp4", tensors, {"quant_method": "mxfp4"})
+    folder = rewrite(source, target / "mxfp4", tensors, {"quant_method": "mxfp4"})
+    return folder, rewrite(source, target / "twin", twin)

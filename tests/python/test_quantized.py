@@ -105,7 +105,7 @@ def test_gpt_oss_mxfp4(device, tmp_path):
     from transformers import Mxfp4Config
 
     build("gpt_oss").save_pretrained(tmp_path / "source")
-    folder = export_gpt_oss(tmp_path / "source", tmp_path)
+    folder, _ = export_gpt_oss(tmp_path / "source", tmp_path)
     stock = load(folder, "eager", quantization_config=Mxfp4Config(dequantize=True))
     check(folder, logits(stock.float()), device, "mxfp4")
 

@@ -80,8 +80,8 @@ def test_a_quantized_shared_expert_is_fused(layout, tmp_path):
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
-    folder = export_gpt_oss(saved("gpt_oss"), tmp_path)
-    wanted = expected(folder, X)
+    folder, twin = export_gpt_oss(saved("gpt_oss"), tmp_path)
+    wanted = expected(twin, X)
     assert is_close(Loaded(folder)(X), wanted)
     for arguments in SHARDS.values():
         assert is_close(summed(folder, **arguments), wanted)

@@ -62,9 +62,10 @@ def gap(model, rows):
 
 
 def check_paths(name, samples, twin):
-    model = load(twin, "eager", dtype=torch.float32).float()
+    model = load(twin, "eager", dtype=torch.float32)
     gaps = {path: gap(model, rows) for path, rows in samples.items()}
     print(f"{name}: mean gaps", {path: round(value, 4) for path, value in gaps.items()})
+    assert gaps["stock"] < 0.1, "vLLM and transformers disagree on this model"
     # Each path samples other tokens, and a few of them lie near a tie between experts.
     assert max(gaps["fused"], gaps["ids"]) < 1.5 * gaps["stock"], gaps
 
@@ -82,8 +83,8 @@ def test_a_layout_is_as_close_as_stock(run, tmp_path, layout):
 
 
 def test_gpt_oss_in_mxfp4_is_as_close_as_stock(run, tmp_path):
-    folder = export_gpt_oss(save("gpt_oss", tmp_path / "source"), tmp_path)
-    check_paths("gpt_oss mxfp4", run("paths", folder, folder), folder)
+    folder, twin = export_gpt_oss(save("gpt_oss", tmp_path / "source"), tmp_path)
+    check_paths("gpt_oss mxfp4", run("paths", folder, twin), twin)
 
 
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])

@@ -53,7 +53,7 @@ FAMILIES = {
     "qwen3_moe": (NARROW, ROUTER),
     "mixtral": (WIDE, ROUTER),
     "minimax_m2": (
-        dict(WIDE, rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
+        dict(WIDE, rotary_dim=64, scoring_func="sigmoid", use_routing_bias=True),
         ROUTER,
     ),
     "granitemoe": ({"intermediate_size": 256}, ROUTER),
@@ -65,7 +65,11 @@ FAMILIES = {
         WIDE,
         "fuse the shared expert and take ids, since the model has its own router",
     ),
-    "phimoe": ({"intermediate_size": 256}, "take ids, since the model has its own router"),
+    # vLLM's model always has these biases, and leaves them unset if the checkpoint has none.
+    "phimoe": (
+        {"intermediate_size": 256, "attention_bias": True, "lm_head_bias": True},
+        "take ids, since the model has its own router",
+    ),
     "hunyuan_v1_moe": ({"intermediate_size": 256}, "take ids, since the model has its own router"),
     "qwen2_moe": ({"moe_intermediate_size": 256}, ROUTER),
     "olmoe": ({"intermediate_size": 256}, ROUTER),
@@ -200,8 +204,7 @@ class Loaded:
 @torch.no_grad()
 def expected(twin, x):
     """That of transformers, in float32."""
-    # transformers 5.17 expands MXFP4 to BF16, whatever the dtype.
-    model = load(twin, "eager", dtype=torch.float32).float()
+    model = load(twin, "eager", dtype=torch.float32)
     block = [m for m in model.modules() if "experts" in m._modules][-1]
     output = block(x.float()[None])
     return (output[0] if isinstance(output, tuple) else output).view(x.shape)
