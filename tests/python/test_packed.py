@@ -158,6 +158,14 @@ def test_training_the_experts_is_refused(model, trained):
         model(TOKENS, labels=TOKENS).loss.backward()
 
 
+def test_asking_for_the_experts_gradients_alone_is_refused(model):
+    loss, wanted = model(TOKENS, labels=TOKENS).loss, [experts_of(model).down_proj]
+    with pytest.raises(RuntimeError, match="packed for moekit"):
+        loss.backward(inputs=wanted)
+    with pytest.raises(RuntimeError, match="packed for moekit"):
+        torch.autograd.grad(loss, wanted, allow_unused=True)
+
+
 def test_the_head_alone_can_be_trained(model):
     model.requires_grad_(False).lm_head.requires_grad_(True)
     model(TOKENS, labels=TOKENS).loss.backward()

@@ -59,6 +59,9 @@ class Placeholder(Parameter):
             name = getattr(function.__self__, "__name__", name)
         harmless = name in _HARMLESS or name.startswith(("is_", "_is_"))
         harmless = harmless or (name in _FOR_COMPILERS and TracingContext.try_get() is not None)
+        # This function has the name of the harmless property.
+        if function is torch.autograd.grad:
+            _refuse("asking for a parameter's gradient")
         if harmless or getter:
             with torch._C.DisableTorchFunctionSubclass():
                 result = function(*args, **kwargs or {})
