@@ -2,19 +2,22 @@
 
 import itertools
 import logging
+from unittest import mock
 
 import pytest
 import torch
-from exporters import LAYOUTS, export, export_gpt_oss, rewrite
+from exporters import LAYOUTS, export, export_gpt_oss, nvfp4, rewrite
 from safetensors.torch import load_file
 from vllm_models import (
     DEVICE,
     FAMILIES,
+    ROUTER,
     VLLM_LAYOUTS,
     Loaded,
     X,
     exempt_dense,
     expected,
+    get_model,
     is_close,
     quantize,
     save,
@@ -66,10 +69,15 @@ def test_layout(layout, tmp_path):
     assert dummy(X).isfinite().all() and dummy(X).any()
 
 
-@pytest.mark.parametrize(
-    "layout", [pytest.param("fp8_block", marks=pytest.mark.gpu), "ct_w4a16_zeros"]
-)
-def test_a_quantized_shared_expert_is_fused(layout, tmp_path):
+@pytest.fixture
+def idle_fp8_linears(monkeypatch):
+    """vLLM has no FP8 linear kernel for the CPU, and these tests run none."""
+    chooser = "vllm.model_executor.layers.quantization.fp8.init_fp8_linear_kernel"
+    monkeypatch.setattr(chooser, mock.MagicMock())
+
+
+@pytest.mark.parametrize("layout", ["fp8_block", "ct_w4a16_zeros"])
+def test_a_quantized_shared_expert_is_fused(layout, tmp_path, idle_fp8_linears):
     folder, twin = export(saved("glm4_moe"), tmp_path, layout, only=r".*experts\..*")
     exempt_dense(folder, [f"model.layers.0.mlp.{p}_proj" for p in ("gate", "up", "down")])
     wanted, tolerance = expected(twin, X), 0.07 if "fp8" in layout else 0.012
@@ -77,6 +85,41 @@ def test_a_quantized_shared_expert_is_fused(layout, tmp_path):
     assert format_of(model.method.layer.desc.shared_weights) == LAYOUTS[layout][0]
     assert is_close(model(X), wanted, tolerance)
     assert is_close(summed(folder), wanted, tolerance)
+
+
+def test_a_shared_expert_in_two_formats_stays_with_vllm(tmp_path, idle_fp8_linears):
+    only = r".*(\.experts\.|shared_experts\.(gate|up)).*"
+    folder, _ = export(saved("glm4_moe"), tmp_path, "fp8_block", only=only)
+    dense = [f"model.layers.0.mlp.{p}_proj" for p in ("gate", "up", "down")]
+    exempt_dense(folder, [*dense, "model.layers.1.mlp.shared_experts.down_proj"])
+    assert Loaded(folder).method.path == ROUTER
+
+
+def test_llama_4_stacked_in_nvfp4(tmp_path):
+    source = saved("llama4_text")
+    tensors = load_file(source / "model.safetensors")
+    twin = dict(tensors)
+    for name in [n for n in tensors if n.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, values = zip(*(nvfp4(m.T.float(), modelopt=True) for m in tensors.pop(name)))
+        twin[name] = torch.stack(values).mT.bfloat16()
+        for part in experts[0]:
+            stack = torch.stack([expert[part] for expert in experts])
+            key = name if part == "weight" else f"{name}_{part}"
+            tensors[key] = stack.mT if stack.ndim == 3 else stack
+    ignored = ["lm_head", "*self_attn*", "*shared_expert*", "*router*"]
+    settings = {**LAYOUTS["modelopt_nvfp4"][2], "ignore": ignored}
+    model = Loaded(rewrite(source, tmp_path / "fp4", tensors, settings))
+    assert is_close(model(X), expected(rewrite(source, tmp_path / "twin", twin), X))
+
+
+def test_a_dense_draft_head_of_an_moe_model_loads(tmp_path, caplog):
+    folder = save("ernie4_5_moe", tmp_path, num_nextn_predict_layers=1)
+    speculation = {"method": "mtp", "num_speculative_tokens": 1}
+    target = Loaded(folder, load_format="dummy", speculative_config=speculation)
+    draft = target.config.speculative_config.draft_model_config
+    with target.loading(), caplog.at_level(logging.INFO, "moekit"):
+        get_model(vllm_config=target.config, model_config=draft)
+    assert "ErnieMTP has none of vLLM's MoE layers" in caplog.messages[-1]
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):

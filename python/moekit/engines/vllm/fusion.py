@@ -199,6 +199,19 @@ def _can_take_shared(runner: Any, mlp: Any, method: MoekitMethod) -> bool:
     )
 
 
+def _has_one_format(first: Any, down: Any, method: MoekitMethod) -> bool:
+    """vLLM's linear layers may each have their own, and the library's shared expert has one."""
+    name, quantization = down.prefix.rpartition(".")[0], method.weights.routed.quantization
+    try:
+        online = [online_encoding(p.quant_config, type(p), p.prefix) for p in (first, down)]
+        stored = [quantization.declared(aliases(f"{name}.{r}"), False) for r in (GATE, UP, DOWN)]
+    except NotImplementedError:
+        return False
+    return type(first.quant_method) is type(down.quant_method) and all(
+        len({encoding and bytes(encoding) for encoding in kind}) == 1 for kind in (online, stored)
+    )
+
+
 def _take_shared(runner: Any, method: MoekitMethod, routes: bool) -> bool:
     desc, mlp = method.desc, runner.shared_experts._layer
     scale = runner.routed_scaling_factor
@@ -208,14 +221,11 @@ def _take_shared(runner: Any, method: MoekitMethod, routes: bool) -> bool:
         return False
     if not _can_take_shared(runner, mlp, method):
         return False
-    first, down = mlp.gate_up_proj, mlp.down_proj
-    try:
-        online = [online_encoding(p.quant_config, type(p), p.prefix) for p in (first, down)]
-    except NotImplementedError:
+    down = mlp.down_proj
+    if not _has_one_format(mlp.gate_up_proj, down, method):
         return False
-    if len({encoding and bytes(encoding) for encoding in online}) > 1:
-        return False
-    method.shared_online, method.shared_name = online[0], down.prefix.rpartition(".")[0]
+    method.shared_online = online_encoding(down.quant_config, type(down), down.prefix)
+    method.shared_name = down.prefix.rpartition(".")[0]
     desc.shared_intermediate_size = down.input_size
     desc.routed_scaling = (desc.routed_scaling or 1.0) * scale
     method.weights.shared = StoredExperts(

@@ -67,6 +67,7 @@ def placeholder(loader: Callable[..., Any]) -> torch.nn.Parameter:
 class MoekitMethod(FusedMoEMethodBase):
     requires_device_loading = False
     supports_eplb = True
+    moe_kernel: Any
 
     def __init__(
         self, host: Any, settings: Settings, quantization: Quantization, text_config: Any

@@ -26,6 +26,10 @@ from .method import MoekitMethod
 from .options import Settings, check_engine, refuse
 
 _HOSTS = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
+_REFUSED_MODELS = {
+    "vllm.models.ergo": "it normalizes each expert's output",
+    "vllm.models.inkling": "its loader writes straight into the experts' parameters",
+}
 # These loaders' tensors stay valid, and are mostly mapped files.
 _LASTING = ("auto", "hf", "safetensors", "mistral", "pt")
 # vLLM's loaders for these families cut and copy stacked tensors themselves, so those are taken out
@@ -72,11 +76,13 @@ class Model:
     def adopt(self, model: Any) -> None:
         """Takes over a model that has been built, and is yet to be loaded."""
         if not self.methods:
-            if self.model_config.is_moe and self.config.parallel_config.pipeline_parallel_size == 1:
+            # The config does not tell: a dense draft head has its target's.
+            if any("experts" in name for name, _ in model.named_parameters()):
                 raise refuse(type(model).__name__, "it does not use vLLM's MoE layer")
-            return say(f"{type(model).__name__} has no MoE layer on this rank")
-        if type(model).__module__.startswith("vllm.models.ergo"):
-            raise refuse(type(model).__name__, "it normalizes each expert's output")
+            return say(f"{type(model).__name__} has none of vLLM's MoE layers on this rank")
+        for package, reason in _REFUSED_MODELS.items():
+            if type(model).__module__.startswith(package):
+                raise refuse(type(model).__name__, reason)
         has_lora = self.config.lora_config is not None
         runners = {
             child: block
@@ -145,6 +151,10 @@ class Model:
             ending = found["ending"] or "weight"
             # Both families stack floats as [experts, inputs, outputs].
             transposed = bool(stacked) and ending == "weight" and tensor.is_floating_point()
+            if self.model_config.hf_text_config.model_type == "llama4_text" and tensor.ndim == 3:
+                # So does Llama 4 its packed FP4 codes and their scales, after packing them by rows.
+                packed = {"weight": torch.uint8, "weight_scale": torch.float8_e4m3fn}
+                tensor = tensor.mT.contiguous() if tensor.dtype == packed.get(ending) else tensor
             logical = method.moe.num_logical_experts
             for e in method.weights.slots:
                 if stacked:
