@@ -31,9 +31,8 @@ static moe_status read_files(const char *model, moe_checkpoint *c) {
                         "give the file to use",
                         c->config_path.text);
     c->native = !moe_json_member(c->config, "model_type") && moe_json_member(c->config, "dim");
-    MOE_TRY(read_side_file(c, "hf_quant_config.json", &c->modelopt));
-    MOE_TRY(read_side_file(c, "quantize_config.json", &c->gptq));
-    MOE_TRY(read_side_file(c, "quant_config.json", &c->awq));
+    for (int i = 0; i < MOE_SIDE_FILES; i++)
+        MOE_TRY(read_side_file(c, moe_side_file(i), &c->side[i]));
     return list_weights(c);
 }
 
@@ -55,9 +54,8 @@ void moe_checkpoint_close(moe_checkpoint *checkpoint) {
     if (!checkpoint)
         return;
     json_object_put(checkpoint->config);
-    json_object_put(checkpoint->modelopt);
-    json_object_put(checkpoint->gptq);
-    json_object_put(checkpoint->awq);
+    for (int i = 0; i < MOE_SIDE_FILES; i++)
+        json_object_put(checkpoint->side[i]);
     moe_shards_close(&checkpoint->shards);
     free(checkpoint->weights_error);
     free(checkpoint);

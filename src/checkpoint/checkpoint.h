@@ -9,13 +9,14 @@
 #include "checkpoint/files/folder.h"
 #include "checkpoint/files/shards.h"
 #include "config/json.h"
+#include "moekit_experimental.h"
 
 struct moe_checkpoint {
     moe_path folder, config_path;
     json_object *config;
     bool native; /* Mistral's params.json, rather than a transformers config */
     /* Quantization settings beside the config; NULL where there is no such file. */
-    json_object *modelopt, *gptq, *awq;
+    json_object *side[MOE_SIDE_FILES];
     moe_shards shards;
     /* Why there are no shards. Only loading needs them, so the failure waits until then. */
     moe_status weights_status;

@@ -89,8 +89,8 @@ static moe_status find_router(moe_survey *s) {
 
 moe_status moe_survey_run(moe_survey *s) {
     const moe_checkpoint *c = s->checkpoint;
-    s->quantization = (moe_quantization){
-        c->config_path.text, c->folder.text, c->config, {c->gptq, c->awq, c->modelopt}};
+    s->quantization = (moe_quantization){c->config_path.text, c->folder.text, .config = c->config};
+    memcpy(s->quantization.side, c->side, sizeof c->side);
     MOE_TRY(moe_family_describe(s->checkpoint, &s->index, &s->family, &s->desc));
     const moe_status opened =
         moe_inventory_open(s->checkpoint, s->family->names, s->index, &s->inventory);
