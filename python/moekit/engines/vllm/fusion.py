@@ -225,12 +225,11 @@ def _take_shared(runner: Any, method: MoekitMethod, routes: bool) -> bool:
     if not _has_one_format(mlp.gate_up_proj, down, method):
         return False
     method.shared_online = online_encoding(down.quant_config, type(down), down.prefix)
-    method.shared_name = down.prefix.rpartition(".")[0]
     desc.shared_intermediate_size = down.input_size
     desc.routed_scaling = (desc.routed_scaling or 1.0) * scale
     method.weights.shared = StoredExperts(
         method.weights.routed.quantization,
-        method.shared_name,
+        down.prefix.rpartition(".")[0],
         desc.hidden_size,
         down.input_size,
         routed=False,

@@ -93,7 +93,6 @@ class MoekitMethod(FusedMoEMethodBase):
         )
         self.online = online_encoding(host.quant_config, type(host), self.name)
         self.shared_online: _abi.Encoding | None = None
-        self.shared_name = ""
         self.borrowed: dict[str, Tensor] = {}
         """vLLM's parameters that the layer reads as its router, by moe_router's names."""
         self.path = "ids"
@@ -241,8 +240,8 @@ class MoekitMethod(FusedMoEMethodBase):
     def _finish(self) -> None:
         weights = self.weights
         if weights.layer is None and self.dummy_seed is not None:
-            names = aliases(f"{self.shared_name}.{DOWN}")
-            shared = self._declared(weights.shared, names) if weights.shared else None
+            stored = weights.shared
+            shared = self._declared(stored, aliases(f"{stored.name}.{DOWN}")) if stored else None
             weights.layer = self._create(
                 self._declared(weights.routed, self.names(0, DOWN)), shared
             )

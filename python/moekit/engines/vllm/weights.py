@@ -44,7 +44,6 @@ class Weights:
         self.lasting = False
         """Whether the loader leaves its tensors alone. Others reuse their buffers."""
         self.arrivals = 0
-        self._more_may_come = True
 
     def receive(
         self,
@@ -73,17 +72,17 @@ class Weights:
         )
         module.transposed |= transposed
 
-    def _expert(self, stored: StoredExperts, e: int) -> Expert:
+    def _expert(self, stored: StoredExperts, e: int, final: bool) -> Expert:
         expert = stored.expert(e)
         for matrix in filter(None, expert):
             static = matrix.encoding().input_scaling == _abi.STATIC
-            if static and not matrix.stored.matrix.input_scale and self._more_may_come:
+            if static and not matrix.stored.matrix.input_scale and not final:
                 raise MissingTensor(f"{matrix.name} has no input scale")
         return expert
 
-    def _pack_first(self) -> None:
-        experts = {slot: self._expert(self.routed, e) for e, slot in self.slots.items()}
-        shared = self._expert(self.shared, 0) if self.shared else None
+    def _pack_first(self, final: bool) -> None:
+        experts = {slot: self._expert(self.routed, e, final) for e, slot in self.slots.items()}
+        shared = self._expert(self.shared, 0, final) if self.shared else None
         layer = self.create(
             encoding_of(experts.values()), encoding_of([shared]) if shared else None
         )
@@ -93,27 +92,29 @@ class Weights:
         self.layer = layer
         self.discard()
 
-    def _replace(self, layer: Layer, stored: StoredExperts, e: int) -> None:
+    def _replace(self, layer: Layer, stored: StoredExperts, e: int, final: bool) -> None:
         parts = (ending for module in stored.modules[e].values() for ending in module.parts)
         encoding = layer.desc.weights if stored.routed else layer.desc.shared_weights
         if encoding.input_scaling == _abi.STATIC or not all(map(_INERT.match, parts)):
-            expert = self._expert(stored, e)
+            expert = self._expert(stored, e, final)
             if stored.routed:
                 layer.set_experts(lambda _: expert, among=[self.slots[e]])
             else:
                 layer.set_shared_expert(expert)
         del stored.modules[e]
 
-    def _pack(self, tolerated: tuple[type[Exception], ...]) -> None:
+    def _pack(self, final: bool) -> None:
+        """Unless `final`, an expert that lacks a tensor waits for it."""
+        tolerated = () if final else (MissingTensor,)
         try:
             if self.layer is None:
                 with contextlib.suppress(*tolerated):
-                    self._pack_first()
+                    self._pack_first(final)
                 return
             for stored in self._banks():
                 for e in list(stored.modules):
                     with contextlib.suppress(*tolerated):
-                        self._replace(self.layer, stored, e)
+                        self._replace(self.layer, stored, e, final)
         except Exception:
             # Or else the tensors that were refused would spoil the next update too.
             self.discard()
@@ -134,15 +135,11 @@ class Weights:
 
     def pack_what_is_whole(self) -> None:
         if self in _waiting and (self.layer is not None or self._looks_whole()):
-            self._pack(tolerated=(MissingTensor,))
+            self._pack(final=False)
 
     def finish(self) -> None:
         """Packs what has come, and refuses an expert that has come in part."""
-        self._more_may_come = False
-        try:
-            self._pack(tolerated=())
-        finally:
-            self._more_may_come = True
+        self._pack(final=True)
 
     def discard(self) -> None:
         for stored in self._banks():
