@@ -27,9 +27,9 @@
 
 #include "backends/cuda/decode_cache.cuh"
 #include "backends/cuda/decode_output.cuh"
-#include "backends/cuda/decode_share.cuh"
 #include "backends/cuda/decode_stager.cuh"
 #include "backends/cuda/lora_decode.cuh"
+#include "backends/cuda/warp_product.cuh"
 
 namespace moe {
 namespace decoding {
@@ -98,14 +98,14 @@ MOE_DEVICE void leave_counters_clean(moe_decode_counters *counters) {
             counters->chunks_emptied[0] = counters->blocks_done[0] = 0;
 }
 
-// The stagers take steps in turn. Their number divides the stages, so each keeps to its own slots
-// of the ring, and sees every phase of their barriers.
+// Each stager keeps to its own slots of the ring, so it sees every phase of their barriers.
 template <class Engine, class Codec, bool Adapts>
 MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &control, int stager,
                              bool whole) {
-    const int turns = min(stagers, p.ring.stages);
-    int ahead = stager < turns ? stager : 1 << 30; // the steps before this stager's next
-    ring.advance(min(stager, turns));
+    uint32_t own_slots = 0;
+#pragma unroll 1
+    for (int slot = stager; slot < MOE_MAX_STAGES; slot += stagers)
+        own_slots |= 1U << slot;
     for (uint32_t n = 0;; n++) {
         const Chunk chunk = control.queue.read(n);
         control.queue.retire(n);
@@ -124,16 +124,16 @@ MOE_DEVICE void stage_tokens(const moe_decode_params &p, Ring ring, Control &con
         division.for_segments(chunk.index, [&](int group, const Segment &s, bool) {
             if (Adapts)
                 prefetch_segment<Codec>(p, control.groups, group, s, stager);
-            int step = s.first + ahead;
 #pragma unroll 1
-            for (; step < s.end; step += turns, ring.advance(turns)) {
+            for (int step = s.first; step < s.end; step++, ring.advance()) {
+                if (!(own_slots >> ring.slot() & 1))
+                    continue;
                 stage_step<Codec>(p, control.groups, s, group, step, ring, up, wait_for_ups);
                 if constexpr (Codec::fp8)
                     Engine::fence_async_proxy();
                 barrier_sleep(ring.landed(), ring.parity);
                 barrier_arrive_warp(ring.full());
             }
-            ahead = step - s.end;
         });
         wait_for_ups();
         if (chunk.gemm == MOE_GEMM_DOWN)
@@ -170,24 +170,34 @@ MOE_DEVICE void empty_places(const moe_decode_params &p, const Groups &groups, c
         add_release(p.counters->chunks_emptied, 1);
 }
 
+// For the warpgroup that has no rows in a segment, and so leaves the issue slots to the other.
+MOE_DEVICE void pass_over(Ring &ring, const Segment &s) {
+#pragma unroll 1
+    for (int step = s.first; step < s.end; step++, ring.advance()) {
+        barrier_sleep(ring.full(), ring.parity);
+        barrier_arrive_in_loop(ring.empty());
+    }
+}
+
 template <class Engine, class Codec, bool Adapts>
 MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, Control &control,
                               const Division &division, int chunk) {
     const Groups &groups = control.groups;
-    const ConsumerCoord own;
+    const ConsumerCoord coord;
     const PartialSums partial = {p, int(division.gemm)};
     const bool by_slot = division.gemm == MOE_GEMM_UP || division.whole;
     bool starts_sum = division.whole || division.begin(chunk) % max(1U, division.sum_steps()) == 0;
     float totals[2][4] = {}; // by token of the thread's two, then by row
     division.for_segments(chunk, [&](int group, const Segment &s, bool last) {
-        const Share<Engine, Codec> share(own, s);
-        const ConsumerCoord &coord = share.coord;
-        if (!share.blocks)
+        if (!s.has(coord.warpgroup))
             return pass_over(ring, s);
         if (Adapts)
             adapt_segment<Codec>(p, groups, group, s, control.lora, totals);
         float sums[2][4] = {};
-        share.multiply(ring, p.bank.layout, s, sums);
+        if constexpr (Codec::fp8)
+            Engine::template multiply<Codec, 8>(ring, p.bank.layout, coord, s, false, sums);
+        else
+            multiply_small_n<Codec, 8>(ring, p.bank.layout, coord, s, sums);
         RowTerms terms(ring, p.bank.layout, coord.warpgroup, coord.quad());
         ring.release_previous();
 #pragma unroll
@@ -211,7 +221,7 @@ MOE_DEVICE void consume_chunk(const moe_decode_params &p, Ring &ring, Control &c
                 const int owner = by_slot ? token * p.positions + position : token;
                 float4 *to = starts_sum ? partial.head(owner, s.tile) : partial.tail(chunk, token);
                 PartialSums::fill(to + coord.warpgroup * MOE_QUADS + coord.quad(),
-                                  {total[0], total[1], total[2], total[3]}, share.blocks);
+                                  {total[0], total[1], total[2], total[3]});
                 total[0] = total[1] = total[2] = total[3] = 0.0f;
             }
         }

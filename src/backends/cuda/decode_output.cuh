@@ -18,8 +18,8 @@ MOE_DEVICE void add_whole_sums(const moe_decode_params &p, const Groups &groups,
 #pragma unroll
         for (int i = 0; i < batch; i++) {
             held[i] = first + i < p.positions && groups.picked[token][first + i] >= 0;
-            y[i] = held[i] ? load_pairs(sums.head(token * p.positions + first + i, tile) + quad)
-                           : PartialSums::nothing();
+            y[i] = held[i] ? load_whole(sums.head(token * p.positions + first + i, tile) + quad)
+                           : float4{-0.0f};
         }
 #pragma unroll
         for (const float4 &part : y)
@@ -47,8 +47,7 @@ MOE_DEVICE void write_output(const moe_decode_params &p, const Groups &groups, c
 #pragma unroll 1
     for (int item = threadIdx.x; item < p.states.tokens * 64; item += consumer_threads) {
         const int token = item / 64, quad = item % 64, col = (tile * 64 + quad) * 4;
-        // Of two pieces that share a quad, only the later may wait for the other.
-        if (col >= p.states.width || !(s.blocks_in(quad / MOE_QUADS) & block_1))
+        if (col >= p.states.width || !s.has(quad / MOE_QUADS))
             continue;
         const int index = token * p.bank.layout.gemm[MOE_GEMM_DOWN].tiles * 64 + col / 4;
         float4 sum[1] = {}, more = {};

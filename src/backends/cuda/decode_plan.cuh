@@ -6,8 +6,8 @@
 // left in parts, which its reader adds in order.
 //
 // With `whole_sums`, the kernel gives the grouped path's bits. A chunk then has all of its tiles'
-// steps, and where tiles would be too few for the blocks, their halves or quarters count as tiles.
-// Each expert's output is stored apart, to be rounded and added as `combine` does.
+// steps, and tiles are halved where they would be too few for the blocks. Each expert's output
+// is stored apart, to be rounded and added as `combine` does.
 #pragma once
 
 #include "backends/cuda/pipeline.cuh"
@@ -69,21 +69,21 @@ struct Chunk {
 // The first product goes group by group. The second goes tile by tile, so that a block can add
 // up the groups' weighted outputs in its registers.
 struct Division {
-    bool whole;
-    uint8_t cuts;
+    bool whole, halves;
     uint32_t gemm, groups, tiles, steps, total, each;
 
     MOE_DEVICE Division(const moe_decode_params &p, int product, int group_count, bool whole_sums)
-        : whole(whole_sums), cuts(whole ? p.cuts[product] : 0), gemm(product), groups(group_count) {
+        : whole(whole_sums), halves(whole && p.halves[product]), gemm(product),
+          groups(group_count) {
         const moe_gemm_layout &layout = p.bank.layout.gemm[product];
-        tiles = cuts ? layout.warpgroup_tiles << (cuts - 1) : layout.tiles;
+        tiles = halves ? layout.warpgroup_tiles : layout.tiles;
         steps = layout.steps, total = groups * tiles * steps;
         each = max(1U, ((whole ? groups * tiles : total) + gridDim.x - 1) / gridDim.x);
         each *= whole ? steps : 1;
     }
 
     MOE_DEVICE Segment segment(uint32_t tile, int first, int end) const {
-        return {int(gemm), int(tile >> cuts), first, end, cuts, int(tile % (1U << cuts))};
+        return {int(gemm), int(tile >> halves), first, end, halves ? int(tile % 2) : -1};
     }
 
     MOE_DEVICE uint32_t chunks() const { return (total + each - 1) / each; }
@@ -126,7 +126,6 @@ struct Division {
 //
 // A part is its own flag, which saves a fence and two trips to L2 between its writer and its
 // reader. Its place is emptied first, and an empty one begins with +0, which a part never does.
-// That holds for each block's pair of rows, since the two may have different writers.
 struct PartialSums {
     const moe_decode_params &p;
     int gemm;
@@ -139,32 +138,19 @@ struct PartialSums {
         return reinterpret_cast<float4 *>(p.tails[gemm]) + (token * gridDim.x + chunk) * 64;
     }
 
-    static MOE_DEVICE void store(float4 *place, float4 part, uint32_t blocks) {
-        float2 *pairs = reinterpret_cast<float2 *>(place);
-        if (blocks == both_blocks)
-            store_pairs(place, part);
-        else if (blocks == block_0)
-            store_pair(pairs, {part.x, part.y});
-        else if (blocks == block_1)
-            store_pair(pairs + 1, {part.z, part.w});
-    }
-    // By a warp, for a segment's rows.
+    // By a warp, for a segment's quads.
     static MOE_DEVICE void empty(float4 *part, const Segment &s = {}) {
 #pragma unroll
         for (int warpgroup_tile = 0; warpgroup_tile < 2; warpgroup_tile++)
-            store(part + warpgroup_tile * MOE_QUADS + lane_id(), {}, s.blocks_in(warpgroup_tile));
+            if (s.has(warpgroup_tile))
+                store_whole(part + warpgroup_tile * MOE_QUADS + lane_id(), {});
     }
     static MOE_DEVICE bool is_empty(float4 part) {
-        return !__float_as_uint(part.x) || !__float_as_uint(part.z);
+        return !__float_as_uint(part.x);
     }
-    static MOE_DEVICE void fill(float4 *place, float4 part, uint32_t blocks) {
-        part.x = __float_as_uint(part.x) ? part.x : -0.0f;
-        part.z = __float_as_uint(part.z) ? part.z : -0.0f;
-        store(place, part, blocks);
-    }
-    // A part that is not empty, and adds nothing.
-    static MOE_DEVICE float4 nothing() {
-        return {-0.0f, 0.0f, -0.0f, 0.0f};
+    static MOE_DEVICE void fill(float4 *place, float4 part) {
+        part.x = is_empty(part) ? -0.0f : part.x;
+        store_whole(place, part);
     }
 
     // Adds the head and tails of `Count` neighbouring quads in order, once they are there. If
@@ -184,8 +170,8 @@ struct PartialSums {
             for (int i = 0; i < Batch * Count; i++)
                 loaded[i] =
                     i / Count < left
-                        ? load_pairs((i < Count ? first : later + i / Count * 64) + i % Count)
-                        : nothing();
+                        ? load_whole((i < Count ? first : later + i / Count * 64) + i % Count)
+                        : float4{-0.0f};
 #pragma unroll
             for (int i = 0; i < Batch * Count; i++) {
                 const float4 sum = i < Count ? sums[i] : next[i % Count], part = loaded[i];

@@ -144,9 +144,9 @@ static moe_status launch_decode(const run *r, moe_engine engine, const moe_bank 
     params.ring = moe_decode_ring(&params.bank.layout, device->shared_memory - MOE_DECODE_CONTROL);
     params.in_flight = moe_decode_in_flight(&params.bank.layout, &params.ring,
                                             r->states.tokens * params.positions, blocks);
-    const moe_gemm_kernels *kernels = moe_kernels_for(engine, &params.bank.layout);
     if (r->spec->desc.batch_invariant)
-        moe_plan_whole_sums(&params, blocks, kernels->most_cuts);
+        moe_plan_whole_sums(&params, blocks);
+    const moe_gemm_kernels *kernels = moe_kernels_for(engine, &params.bank.layout);
     const bool adapts = !shared && r->call->lora;
     if (adapts)
         params.lora = moe_lora_for_decode(bank, r->call);

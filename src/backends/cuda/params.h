@@ -248,7 +248,7 @@ typedef struct moe_decode_params {
     int32_t positions;
     int32_t in_flight; /* the most stages that are being loaded at once */
     bool whole_sums;   /* as decode_plan.cuh says */
-    uint8_t cuts[2];   /* with those, by product: how often a tile's rows are halved */
+    bool halves[2];    /* with those, by product: each warpgroup tile counts as a tile */
     /* Each product's F32 sums, 256 rows at a time. A sum's first part is at heads[slot][tile], or
      * [token][tile] if it is over all experts, and its later ones at tails[token][chunk]. */
     float *heads[2], *tails[2];
@@ -275,7 +275,6 @@ typedef struct moe_gemm_kernels {
     const void *adapted_grouped, *adapted_decode;
     int32_t adapted_rows;     /* their tile_rows */
     const void *whole_decode; /* for whole_sums; likewise */
-    int32_t most_cuts;        /* that it takes */
 } moe_gemm_kernels;
 
 extern const void *const moe_pack_kernel, *const moe_route_kernel;

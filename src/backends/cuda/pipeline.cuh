@@ -105,12 +105,6 @@ class Ring {
         if (at_barrier == first_barrier + shape.stages * stride)
             at_stage = first_stage, at_barrier = first_barrier, parity ^= 1;
     }
-    // By up to a lap.
-    MOE_DEVICE void advance(uint32_t count) {
-        const bool wraps = at_barrier + count * stride >= first_barrier + shape.stages * stride;
-        count -= wraps ? shape.stages : 0;
-        at_stage += count * shape.stage_bytes, at_barrier += count * stride, parity ^= wraps;
-    }
     MOE_DEVICE uint32_t previous_stage() const {
         return at_stage + (at_barrier == first_barrier ? shape.stages - 1 : -1) * shape.stage_bytes;
     }
@@ -146,24 +140,12 @@ struct Queue {
     MOE_DEVICE void retire(uint32_t n) { barrier_arrive_warp(shared_address(retired + n % depth)); }
 };
 
-// Sets of a warpgroup tile's blocks, a bit for each.
-enum : uint32_t { block_0 = 1, block_1 = 2, both_blocks = 3 };
-
 // A run of steps within one tile of one of an expert's matrices.
 struct Segment {
     int gemm, tile, first, end;
-    // After one cut a tile's pieces are its warpgroup tiles, and after two its blocks. Only this
-    // piece's codes are loaded.
-    int cuts = 0, piece = 0;
+    int only = -1; // if not negative, the one warpgroup tile whose codes are loaded
 
-    MOE_DEVICE uint32_t blocks_in(int warpgroup_tile) const {
-        const int blocks = 4 >> cuts;
-        return cuts ? ((1U << blocks) - 1) << piece * blocks >> 2 * warpgroup_tile & both_blocks
-                    : both_blocks;
-    }
-    MOE_DEVICE int piece_bytes(const moe_gpu_layout &layout) const {
-        return 2 * layout.step_bytes >> cuts;
-    }
+    MOE_DEVICE bool has(int warpgroup_tile) const { return only < 0 || only == warpgroup_tile; }
 };
 
 // Says which steps of a segment come with a scale record: its first, and each that starts a period.
@@ -219,7 +201,7 @@ enum class Readers { none, later_blocks, partner };
 MOE_DEVICE const uint8_t *codes_of(const uint8_t *data, const moe_gpu_layout &layout,
                                    const Segment &s) {
     const moe_gemm_layout &gemm = layout.gemm[s.gemm];
-    return data + gemm.codes + s.piece * s.piece_bytes(layout) +
+    return data + gemm.codes + max(0, s.only) * layout.step_bytes +
            moe_stream_offset(&gemm, s.tile, s.first, gemm.steps, layout.step_bytes);
 }
 
@@ -239,9 +221,8 @@ MOE_DEVICE void stream_weights(Ring &ring, const moe_gpu_bank &bank, int expert,
                                               gemm.records, layout.record_bytes);
     const uint8_t *terms =
         data + gemm.row_terms + moe_stream_offset(&gemm, s.tile, 0, 1, layout.term_bytes);
-    const uint32_t skipped = s.piece * s.piece_bytes(layout),
-                   code_bytes =
-                       s.cuts ? s.piece_bytes(layout) : warpgroup_tiles * layout.step_bytes;
+    const uint32_t skipped = max(0, s.only) * layout.step_bytes,
+                   code_bytes = (s.only < 0 ? warpgroup_tiles : 1) * layout.step_bytes;
     ScaleClock clock(layout, s);
     for (int step = s.first; step < s.end; step++) {
         const uint32_t stage = ring.stage(),

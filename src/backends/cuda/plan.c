@@ -95,12 +95,11 @@ int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape 
 }
 
 /* Blocks that have work must keep in flight what all of them otherwise would. */
-void moe_plan_whole_sums(moe_decode_params *p, int32_t blocks, int32_t most_cuts) {
+void moe_plan_whole_sums(moe_decode_params *p, int32_t blocks) {
     const int64_t slots = (int64_t)p->states.tokens * p->positions;
     int64_t fewest_tiles = blocks;
     for (int gemm = 0; gemm < 2; gemm++) {
-        const int64_t halves = slots * p->bank.layout.gemm[gemm].warpgroup_tiles;
-        p->cuts[gemm] = (uint8_t)moe_min(most_cuts, moe_min(2, blocks / halves));
+        p->halves[gemm] = slots * p->bank.layout.gemm[gemm].warpgroup_tiles <= blocks;
         fewest_tiles = moe_min(fewest_tiles, slots * p->bank.layout.gemm[gemm].tiles);
     }
     p->whole_sums = true;

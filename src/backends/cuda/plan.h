@@ -27,7 +27,7 @@ int32_t moe_decode_in_flight(const moe_gpu_layout *layout, const moe_ring_shape 
                              int32_t slots, int32_t blocks);
 
 /* Turns a decode launch, planned as usual, into a batch-invariant one. */
-void moe_plan_whole_sums(moe_decode_params *p, int32_t blocks, int32_t most_cuts);
+void moe_plan_whole_sums(moe_decode_params *p, int32_t blocks);
 
 /* How many multiprocessors the shared expert's decode launch gets beside the routed experts', or 0
  * if each should have them all in turn. */

@@ -221,26 +221,20 @@ MOE_DEVICE void wait_for_at_least(const uint32_t *counter, uint32_t count) {
 
 // ---- Vectors that other blocks poll ----
 
-// Each pair of floats is one 64-bit access, and so is seen whole or not at all.
-MOE_DEVICE void store_pair(float2 *to, float2 v) {
-    asm volatile("{ .reg .b64 pair; mov.b64 pair, {%1, %2};\n"
-                 "st.relaxed.gpu.global.b64 [%0], pair; }" ::"l"(to),
-                 "f"(v.x), "f"(v.y)
-                 : "memory");
-}
-
-MOE_DEVICE void store_pairs(float4 *to, float4 v) {
-    asm volatile("{ .reg .b64 low, high; mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4};\n"
-                 "st.relaxed.gpu.global.v2.b64 [%0], {low, high}; }" ::"l"(to),
+// As one 128-bit access, a vector is seen whole or not at all.
+MOE_DEVICE void store_whole(float4 *to, float4 v) {
+    asm volatile("{ .reg .b64 low, high; .reg .b128 all;\n"
+                 "mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4}; mov.b128 all, {low, high};\n"
+                 "st.relaxed.gpu.global.b128 [%0], all; }" ::"l"(to),
                  "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
                  : "memory");
 }
 
-MOE_DEVICE float4 load_pairs(const float4 *from) {
+MOE_DEVICE float4 load_whole(const float4 *from) {
     float4 v;
-    asm volatile("{ .reg .b64 low, high;\n"
-                 "ld.relaxed.gpu.global.v2.b64 {low, high}, [%4];\n"
-                 "mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
+    asm volatile("{ .reg .b64 low, high; .reg .b128 all;\n"
+                 "ld.relaxed.gpu.global.b128 all, [%4];\n"
+                 "mov.b128 {low, high}, all; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
                  : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
                  : "l"(from)
                  : "memory");

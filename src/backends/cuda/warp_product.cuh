@@ -30,9 +30,8 @@ class TokenReader {
 constexpr int small_n_rows = 32;
 
 // With few tokens a step is short, and two warps to a scheduler cannot hide its latencies. So the
-// next step's operands are read into registers before this one's are used. The sums of a block that
-// is not among `Blocks` stay zero.
-template <class Codec, int N, uint32_t Blocks = both_blocks, int Size>
+// next step's operands are read into registers before this one's are used.
+template <class Codec, int N, int Size>
 MOE_DEVICE void multiply_small_n(Ring &ring, const moe_gpu_layout &layout,
                                  const ConsumerCoord &coord, const Segment &s,
                                  float (&sums)[2][Size]) {
@@ -45,10 +44,7 @@ MOE_DEVICE void multiply_small_n(Ring &ring, const moe_gpu_layout &layout,
     const auto read = [&] {
         Operands next;
         ring.wait_full();
-        if constexpr (Blocks == both_blocks)
-            next.codes = weights.read_codes(ring.stage());
-        else
-            weights.read_block(ring.stage(), Blocks == block_1, next.codes);
+        next.codes = weights.read_codes(ring.stage());
 #pragma unroll
         for (int i = 0; i < N / 4; i++)
             tokens.read(ring.stage(), i / 2 * 8, i % 2, next.b[i / 2][i % 2]);
@@ -58,8 +54,6 @@ MOE_DEVICE void multiply_small_n(Ring &ring, const moe_gpu_layout &layout,
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const int j = i / 2, block = i % 2;
-            if (!(Blocks >> block & 1))
-                continue;
             uint32_t a[4];
             weights.expand(now.codes, block, j, a);
 #pragma unroll
