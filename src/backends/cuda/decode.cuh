@@ -58,7 +58,7 @@ MOE_DEVICE void schedule_and_load_weights(const moe_decode_params &p, Ring ring,
     const auto pace = [&](int) {
         if (sent >= p.ring.stages) // an unused stage needs no wait, and was fenced after routing
             ring.wait_empty_for<Engine>();
-        // With whole sums, this loop's own time can be the limit.
+        // Whole sums may have the whole ring in flight, and an empty stage has landed already.
         if (sent++ >= p.in_flight && !(whole && p.in_flight == p.ring.stages)) {
             barrier_wait(oldest.landed(), oldest.parity);
             oldest.advance();
